@@ -1,0 +1,116 @@
+"""One simulated engine's life: its sockets, starting, stopping and restarting."""
+
+import asyncio
+from typing import Any, Self
+
+from aiohttp import web
+
+from extproc.sim.api import Api, Controls
+from extproc.sim.config import EngineConfig, join_address
+from extproc.sim.events import Publisher
+from extproc.sim.model import load_model
+from extproc.sim.scheduler import Scheduler
+
+MAX_BODY_BYTES = 128 * 2**20
+
+
+class Engine(Controls):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.port = config.port
+        self.gate = asyncio.Event()  # While it is cleared, requests wait after their first output token.
+        self.gate.set()
+        self._publisher = Publisher(config)
+        self._runner: web.AppRunner | None = None
+        self._handlers: dict[asyncio.Task[Any], web.RequestHandler] = {}
+
+    @property
+    def address(self) -> str:
+        return join_address(self.config.host, self.port)
+
+    @property
+    def events_port(self) -> int | None:
+        return self._publisher.port
+
+    @property
+    def replay_port(self) -> int | None:
+        return self._publisher.replay_port
+
+    @property
+    def sequence(self) -> int | None:
+        """The number of this run's last event batch, even if it was dropped."""
+        return self._publisher.sequence
+
+    @property
+    def drop_events(self) -> bool:
+        """While true, batches are numbered and kept for replay, but not published."""
+        return self._publisher.drop
+
+    @drop_events.setter
+    def drop_events(self, drop: bool) -> None:
+        self._publisher.drop = drop
+
+    async def wait_for_subscribers(self, n: int = 1) -> None:
+        await self._publisher.wait_for_subscribers(n)
+
+    async def start(self) -> None:
+        model = await asyncio.to_thread(load_model, self.config.model)
+        scheduler = Scheduler(self.config, self._publisher.publish, self.gate)
+        api = Api(self.config, model, scheduler, self._publisher, self)
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            if task := asyncio.current_task():
+                self._handlers[task] = request.protocol
+                task.add_done_callback(self._handlers.pop)
+            return await api.handle(request)
+
+        async def sign(_: web.Request, response: web.StreamResponse) -> None:
+            response.headers["x-sim-engine"] = self.address
+
+        # aiohttp refuses a body that reaches its limit.
+        app = web.Application(client_max_size=MAX_BODY_BYTES + 1)
+        app.router.add_route("*", "/{path:.*}", handle)
+        app.on_response_prepare.append(sign)
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, auto_decompress=False)
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, self.config.host, self.port, backlog=1024).start()
+            self.port = self._runner.addresses[0][1]
+            self._publisher.open(f"kv@{self.address}@{self.config.names[0]}")
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def stop(self, drain: bool = False) -> None:
+        """Cut every connection, as the death of a process does; with `drain`, first let running requests finish."""
+        if (runner := self._runner) is None or (server := runner.server) is None:
+            return
+        for site in runner.sites:
+            await site.stop()
+        busy = set(self._handlers.values())
+        for connection in server.connections:
+            if drain and connection in busy:
+                connection.close()  # Takes effect after its response.
+            elif drain:
+                connection.force_close()
+            elif connection.transport is not None:
+                connection.transport.abort()
+        if self._handlers:
+            await asyncio.wait(list(self._handlers))
+        # A second call may have cut a drain short, and then that one cleans up.
+        if self._runner is runner:
+            self._runner = None
+            await runner.cleanup()
+            await self._publisher.close()
+
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()

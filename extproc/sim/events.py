@@ -1,0 +1,139 @@
+"""KV events on the wire: their msgpack form, the publishing socket and the replay socket."""
+
+import asyncio
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from extproc.sim.blocks import BlockRemoved, BlockStored, Event
+from extproc.sim.config import EngineConfig, join_address
+
+HIGH_WATER_MARK = 100_000
+END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
+
+
+def to_wire(event: Event, config: EngineConfig) -> dict[str, Any] | list[Any]:
+    def shown(digest: bytes) -> bytes | int:
+        return digest if config.byte_hashes else int.from_bytes(digest[-8:], "big")
+
+    # The order of these fields is the array format.
+    fields: dict[str, Any] = {"type": type(event).__name__}
+    if isinstance(event, BlockStored):
+        fields |= {
+            "block_hashes": [shown(digest) for digest in event.hashes],
+            "parent_block_hash": shown(event.parent) if event.parent else None,
+            "token_ids": event.tokens,
+            "block_size": config.block_size,
+            "lora_id": config.adapters.index(event.adapter) + 1 if event.adapter else None,
+            "medium": "GPU",
+            "lora_name": event.adapter,
+            "extra_keys": event.extra_keys,
+            "group_idx": 0,
+            "kv_cache_spec_kind": "full_attention",
+        }
+    elif isinstance(event, BlockRemoved):
+        fields |= {"block_hashes": [shown(event.hash)], "medium": "GPU", "group_idx": 0}
+    return fields if config.event_format == "map" else list(fields.values())
+
+
+class Publisher:
+    """Can be opened again after closing: on the same ports, and with no memory of the earlier run."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.port = config.events_port
+        self.replay_port = None if self.port is None else config.replay_port
+        self.sequence: int | None = None
+        self.drop = False
+        self._config = config
+        self._topic = ""
+        self._buffer: deque[tuple[int, list[bytes]]] = deque(maxlen=config.replay_buffer)
+        self._subscribers = 0
+        self._subscribed = asyncio.Event()
+        self._context: zmq.asyncio.Context | None = None
+        self._socket: zmq.asyncio.Socket | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def open(self, topic: str) -> None:
+        self._topic, self.sequence = topic, None
+        self._buffer.clear()
+        if self.port is None:
+            return
+        # Ending a context is the only way to know that its ports are free again, so each run has its own.
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.XPUB)
+        self._socket.setsockopt(zmq.XPUB_VERBOSER, 1)
+        self.port = self._bind(self._socket, self.port)
+        self._tasks.append(asyncio.create_task(self._count_subscribers(self._socket)))
+        if self.replay_port is not None:
+            router = self._context.socket(zmq.ROUTER)
+            self.replay_port = self._bind(router, self.replay_port)
+            self._tasks.append(asyncio.create_task(self._serve_replay(router)))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._context is not None:
+            self._context.destroy(linger=100)
+        self._context, self._socket, self._tasks, self._subscribers = None, None, [], 0
+
+    def publish(self, events: list[Event]) -> None:
+        if not events or self._socket is None:
+            return
+        self.sequence = 0 if self.sequence is None else self.sequence + 1
+        payload = msgspec.msgpack.encode([time.time(), [to_wire(event, self._config) for event in events], 0])
+        frames = [self._topic.encode(), self.sequence.to_bytes(8, "big"), payload]
+        self._buffer.append((self.sequence, frames))
+        if not self.drop:
+            # A publishing socket drops rather than blocks, so the send is complete on return.
+            self._socket.send_multipart(frames, zmq.DONTWAIT)
+
+    async def wait_for_subscribers(self, n: int) -> None:
+        while self._subscribers < n:
+            self._subscribed.clear()
+            await self._subscribed.wait()
+
+    def describe(self) -> dict[str, Any]:
+        """The answer to `/kv_event_sources`."""
+        if self.port is None:
+            return {}
+        host = self._config.host
+        # vLLM binds only to an endpoint with `*` or `::` in it, so a single IPv4 address appears in mapped form.
+        bound = "*" if host == "0.0.0.0" else host if ":" in host else f"::ffff:{host}"
+        source = {
+            "enable_kv_cache_events": True,
+            "publisher": "zmq",
+            "endpoint": f"tcp://{join_address(bound, self.port)}",
+            "replay_endpoint": f"tcp://{join_address(host, self.replay_port)}" if self.replay_port else None,
+            "buffer_steps": self._config.replay_buffer,
+            "hwm": HIGH_WATER_MARK,
+            "max_queue_size": HIGH_WATER_MARK,
+            "topic": self._topic,
+        }
+        return {"0": source}
+
+    def _bind(self, socket: zmq.asyncio.Socket, port: int) -> int:
+        socket.setsockopt(zmq.IPV6, ":" in self._config.host)
+        socket.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
+        socket.bind(f"tcp://{join_address(self._config.host, port)}")
+        return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    async def _count_subscribers(self, socket: zmq.asyncio.Socket) -> None:
+        while True:
+            # A lost connection shows as an unsubscription too.
+            self._subscribers += {b"\x01": 1, b"\x00": -1}.get((await socket.recv())[:1], 0)
+            self._subscribed.set()
+
+    async def _serve_replay(self, socket: zmq.asyncio.Socket) -> None:
+        while True:
+            request = await socket.recv_multipart()
+            if len(request) != 3:
+                continue
+            client, start = request[0], int.from_bytes(request[2], "big")
+            for frames in [frames for sequence, frames in self._buffer if sequence >= start]:
+                await socket.send_multipart([client, b"", *frames])
+            await socket.send_multipart([client, *END_OF_REPLAY])
