@@ -1,0 +1,1 @@
+"""kvpick: a cache-aware Endpoint Picker for the Kubernetes Gateway API Inference Extension."""

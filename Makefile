@@ -1,0 +1,41 @@
+# Every target does its own set-up, inside the checkout.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format bench pins clean
+
+demo: .venv/.installed
+	$(BIN)/kvpick demo
+
+test: .venv/.installed .tools/.installed
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: .venv/.installed .tools/.installed
+	$(BIN)/python -m benchmarks.pick_cost
+
+pins: .venv/.installed
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --upgrade --python-version 3.11 --all-extras --no-header --no-annotate \
+		pyproject.toml > constraints.txt
+
+clean:
+	rm -rf .venv .tools
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[proxy,dev]'
+	touch $@
+
+.tools/.installed: tools/programs.txt | .venv/.installed
+	$(BIN)/python tools/install_programs.py tools/programs.txt .tools
+	touch $@

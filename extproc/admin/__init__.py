@@ -1,0 +1,1 @@
+"""HTTP for people and for Prometheus: /explain, /state and /metrics."""

@@ -1,0 +1,55 @@
+"""The picker's present state, as JSON for /state and as gauges for /metrics."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from extproc.fleet import Fleet
+from extproc.telemetry.checks import Checks
+from extproc.values import Endpoint
+
+
+@dataclass(eq=False)
+class State(Collector):
+    fleet: Fleet
+    checks: Checks
+    ready: Callable[[], bool]
+    sequence: Callable[[Endpoint], int | None]
+
+    def json(self) -> dict[str, Any]:
+        return {
+            "ready": self.ready(),
+            "endpoints": [self._endpoint(endpoint) for endpoint in self.fleet.pool],
+            "checks": [asdict(check) for check in self.checks.all()],
+        }
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        fleet = self.fleet
+        yield GaugeMetricFamily("kvpick_ready", "1 while this replica is ready.", self.ready())
+        yield GaugeMetricFamily("kvpick_endpoints", "Ready endpoints in the pool.", len(fleet.pool))
+        yield GaugeMetricFamily("kvpick_index_bytes", "Memory of the index's tables.", fleet.index.nbytes)
+        blocks = GaugeMetricFamily("kvpick_index_blocks", "Blocks that events report.", labels=["endpoint"])
+        requests = GaugeMetricFamily("kvpick_requests_in_flight", "Requests in flight.", labels=["endpoint"])
+        for endpoint in fleet.pool:
+            blocks.add_metric([endpoint.address], len(fleet.index[endpoint].blocks))
+            requests.add_metric([endpoint.address], fleet.ledger[endpoint].requests)
+        passing = GaugeMetricFamily("kvpick_check_ok", "1 while a self-check passes.", labels=["check"])
+        for check in self.checks.all():
+            passing.add_metric([check.name], check.ok)
+        yield from (blocks, requests, passing)
+
+    def _endpoint(self, endpoint: Endpoint) -> dict[str, Any]:
+        cache = self.fleet.index[endpoint]
+        return {
+            "address": endpoint.address,
+            "sequence": self.sequence(endpoint),
+            "blocks": len(cache.blocks),
+            "in_flight": self.fleet.ledger[endpoint].requests,
+            "block_size": cache.block_size,
+            "history_blocks": len(cache.history),
+            "events_connected": endpoint.facts.publishes,
+            "models": sorted(endpoint.facts.models | endpoint.facts.adapters),
+        }

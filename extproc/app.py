@@ -1,0 +1,160 @@
+"""Builds the parts from the settings, starts them in order, and drains them."""
+
+import asyncio
+import contextlib
+import gc
+import secrets
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+import structlog
+
+from extproc.admin.server import Admin
+from extproc.admin.state import State
+from extproc.cluster.static import StaticPool
+from extproc.engines.roster import Engines
+from extproc.fleet import Fleet
+from extproc.gateway.envoy_config import picking_config
+from extproc.gateway.proxy import Envoy
+from extproc.gateway.server import Gateway
+from extproc.index.prefixes import Index
+from extproc.picker import Picker
+from extproc.prompts.errors import LoadError
+from extproc.prompts.model import Model
+from extproc.prompts.reader import PromptReader
+from extproc.settings import Settings, SettingsError, read_file
+from extproc.telemetry.checks import Checks
+from extproc.telemetry.metrics import Metrics
+from extproc.telemetry.tasks import keep_running
+from extproc.values import Member
+
+log = structlog.get_logger()
+_MAINTAIN_SECONDS = 1.0
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class App:
+    """A running picker, as an async context manager."""
+
+    def __init__(self, settings: Settings) -> None:
+        settings.validate()
+        self.settings = settings
+        self.metrics, self.checks = Metrics(), Checks()
+        self.fleet = Fleet(Index(secrets.token_bytes(32), time.monotonic, settings.max_index_memory), time.monotonic)
+        self.envoy: Envoy | None = None
+        self._ready = self._draining = False
+        self._stack = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._start()
+        except BaseException:
+            await self._stack.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def drain(self) -> None:
+        """Fail readiness, take no new requests, and let the running ones end."""
+        self._draining = True
+        await self._update_readiness()
+        await self.gateway.drain(self.settings.drain_timeout)
+
+    async def _start(self) -> None:
+        settings, stack = self.settings, self._stack
+        self._engines = Engines(settings, self.fleet, self.metrics)
+        stack.push_async_callback(self._engines.close)
+        members = StaticPool(settings, self.checks, self._set_members)
+        await members.start()
+        self._keep_running(members.run, "membership")
+
+        prompts = PromptReader(await asyncio.to_thread(self._load_model), self.metrics)
+        stack.callback(prompts.close)
+        picker = Picker(self.fleet, prompts, self.metrics)
+        self.gateway = Gateway(settings, picker, self.metrics, self.checks)
+        stack.push_async_callback(self.gateway.stop)
+        await self.gateway.start()
+
+        if settings.proxy_port:
+            host = settings.listen_host
+            pickers = [(_LOOPBACK.get(host, host), self.gateway.port)]
+            self.envoy = Envoy(picking_config(host, settings.proxy_port, pickers, settings.secure_serving))
+            await self.envoy.start()
+            stack.push_async_callback(self.envoy.stop)
+
+        self.state = State(self.fleet, self.checks, lambda: self._ready, self._engines.sequence)
+        self.admin = Admin(settings, picker, self.state, self.metrics)
+        stack.push_async_callback(self.admin.stop)
+        await self.admin.start()
+        await self._update_readiness()
+        self._keep_running(self._maintain, "maintenance")
+
+    def _load_model(self) -> Model | None:
+        settings = self.settings
+        template = read_file("--chat-template", settings.chat_template) if settings.chat_template else None
+        if not settings.tokenizer:
+            self.checks.report("tokenizer", "Text prompts are routed on load alone. Set --tokenizer.")
+            return None
+        try:
+            return Model(settings.tokenizer, template, settings.chat_template_kwargs)
+        except LoadError as error:
+            raise SettingsError(f"--tokenizer: {error}") from error
+
+    def _set_members(self, members: list[Member]) -> None:
+        left, joined = self.fleet.update(members)
+        for endpoint in left:
+            self._engines.remove(endpoint)
+            self.checks.forget(endpoint.address)
+            log.info("endpoint left", endpoint=endpoint.address)
+        for endpoint in joined:
+            self._engines.add(endpoint)
+            log.info("endpoint joined", endpoint=endpoint.address)
+
+    def _keep_running(self, loop: Callable[[], Awaitable[None]], name: str) -> None:
+        self._stack.callback(keep_running(loop, name).cancel)
+
+    async def _maintain(self) -> None:
+        while True:
+            self.fleet.maintain()
+            self._engines.maintain()
+            await self._update_readiness()
+            await asyncio.sleep(_MAINTAIN_SECONDS)
+
+    async def _update_readiness(self) -> None:
+        if (ready := self.fleet.pool.known and not self._draining) != self._ready:
+            self._ready = ready
+            await self.gateway.health.set_ready(ready)
+
+
+async def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT, then drain. A second signal ends the drain."""
+    async with App(settings) as app:
+        signals: asyncio.Queue[None] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        gc.freeze()  # What was loaded at start-up never becomes garbage, and need not slow each collection.
+        log.info(
+            "serving",
+            grpc_port=app.gateway.port,
+            grpc_health_port=app.gateway.health_port,
+            metrics_port=app.admin.metrics_port,
+            admin_port=app.admin.port,
+            proxy_port=settings.proxy_port,
+        )
+        await _first(signals.get(), *([app.envoy.process.wait()] if app.envoy else []))
+        if app.envoy and app.envoy.process.returncode is not None:
+            raise SettingsError(f"Envoy exited with status {app.envoy.process.returncode}")
+        log.info("draining")
+        await _first(app.drain(), signals.get())
+
+
+async def _first(*waits: Awaitable[object]) -> None:
+    done, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    for task in done:
+        task.result()

@@ -1,0 +1,33 @@
+"""`kvpick demo`."""
+
+import click
+
+
+@click.command()
+@click.option("--engines", default=4, type=click.IntRange(2, 32), show_default=True, help="Simulated engines.")
+@click.option("--chats", default=24, type=click.IntRange(1, 500), show_default=True, help="Conversations.")
+@click.option("--turns", default=5, type=click.IntRange(1, 20), show_default=True, help="Turns in each.")
+def demo(engines: int, chats: int, turns: int) -> None:
+    """Compare kvpick with round robin, on simulated engines behind a real Envoy."""
+    import logging
+
+    import uvloop
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from extproc.demo import compare
+    from extproc.telemetry import logs
+
+    logs.configure("console", logging.ERROR)
+    console = Console(highlight=False)
+    console.print(f"{chats} chats of {turns} turns on {engines} simulated engines, behind a real Envoy.")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("Routing")
+    for title in ("Cache hit rate", "First token, mean", "First token, p90"):
+        table.add_column(title, justify="right")
+    with console.status("Running"):
+        for name, result in uvloop.run(compare(engines, chats, turns)).items():
+            table.add_row(name, f"{result.hit_rate:.0%}", f"{result.mean * 1000:.0f} ms", f"{result.p90 * 1000:.0f} ms")
+    console.print(table)
+    console.print("The engines are simulated, so these are not the times of a real GPU.")

@@ -1,0 +1,87 @@
+"""The order of one engine's event batches: gaps, replays and restarts, as a state machine with no socket in it.
+
+Batches go in as they come, live or replayed, and `release` gives their events out once each and in order. Where the
+engine restarted, or batches are lost for good, it puts a `Cleared` or a `Lost` among them.
+"""
+
+from extproc.index.events import Batch, Cleared, Event, Lost
+
+
+class EventOrder:
+    def __init__(self) -> None:
+        self.sequence: int | None = None  # The last batch released.
+        self.stamp: float | None = None  # Its time, by the engine's clock.
+        self.started: float | None = None  # When this run of the engine began, if it has told us.
+        self.restarts = 0
+        self._last_live = -1
+        self._waiting: dict[int, Batch] = {}
+        self._notices: list[Event] = []
+        self._next = 0
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._notices) or self._next in self._waiting
+
+    @property
+    def gap(self) -> range | None:
+        """The sequence numbers that are missing before the batches that wait."""
+        if not self._waiting or self._next in self._waiting:
+            return None
+        return range(self._next, min(self._waiting))
+
+    def live(self, sequence: int, batch: Batch) -> None:
+        # A replay may have run ahead of the live stream, so an old number alone does not show a restart.
+        known = self._waiting[sequence].stamp if sequence in self._waiting else self.stamp
+        seen = sequence < self._next or sequence in self._waiting
+        if sequence < self._last_live or (seen and _later(batch.stamp, known)):
+            self.restart()
+        self._last_live = sequence
+        self._add(sequence, batch)
+
+    def replayed(self, start: int, batches: list[tuple[int, Batch]]) -> bool:
+        """Take the whole answer to a replay from `start`. Returns False if it showed a restart: then ask again.
+
+        Replays begin at the last batch that we have, because getting that same batch back proves it is the same run.
+        """
+        if start == self.sequence and (not batches or (batches[0][0] == start and batches[0][1].stamp != self.stamp)):
+            self.restart(keep_waiting=True)
+            return False
+        for sequence, batch in batches:
+            self._add(sequence, batch)
+        return True
+
+    def running_since(self, started: float) -> None:
+        if self.started not in (None, started):
+            self.restart()
+        self.started = started
+
+    def restart(self, keep_waiting: bool = False) -> None:
+        self.restarts += 1
+        self.sequence = self.stamp = self.started = None
+        self._notices, self._next = [Cleared()], 0
+        if not keep_waiting:
+            self._waiting.clear()
+            self._last_live = -1
+
+    def skip_gap(self) -> None:
+        if gap := self.gap:
+            if self.sequence is not None:
+                self._notices.append(Lost())
+            self._next = gap.stop
+
+    def release(self, limit: int) -> tuple[list[Event], int]:
+        """The next events, about `limit` at most, and the number of batches that they came from."""
+        events, self._notices, first = self._notices, [], self._next
+        while len(events) < limit and (batch := self._waiting.pop(self._next, None)):
+            events += batch.events
+            self.sequence, self.stamp = self._next, batch.stamp
+            self._next += 1
+        return events, self._next - first
+
+    def _add(self, sequence: int, batch: Batch) -> None:
+        if sequence >= self._next:
+            self._waiting[sequence] = batch
+
+
+def _later(stamp: float | None, other: float | None) -> bool:
+    return stamp is not None and other is not None and stamp > other

@@ -1,0 +1,45 @@
+"""A watcher for each endpoint of the pool, and the sockets and connections that they share."""
+
+import contextlib
+
+from extproc.engines import sockets
+from extproc.engines.client import EngineClient
+from extproc.engines.watcher import Watcher
+from extproc.fleet import Fleet
+from extproc.settings import Settings, SettingsError, read_file
+from extproc.telemetry.metrics import Metrics
+from extproc.values import Endpoint
+
+
+class Engines:
+    def __init__(self, settings: Settings, fleet: Fleet, metrics: Metrics) -> None:
+        self._settings, self._fleet, self._metrics = settings, fleet, metrics
+        self._key = self._read_key()
+        self._client = EngineClient(lambda: self._key)
+        self._context = sockets.new_context()
+        self._watchers: dict[Endpoint, Watcher] = {}
+
+    def add(self, endpoint: Endpoint) -> None:
+        self._watchers[endpoint] = Watcher(
+            endpoint, self._settings, self._fleet, self._client, self._context, self._metrics
+        )
+
+    def remove(self, endpoint: Endpoint) -> None:
+        self._watchers.pop(endpoint).close()
+
+    def sequence(self, endpoint: Endpoint) -> int | None:
+        return self._watchers[endpoint].follower.order.sequence
+
+    def maintain(self) -> None:
+        with contextlib.suppress(SettingsError):  # A Secret's file is briefly absent while it rotates.
+            self._key = self._read_key()
+
+    async def close(self) -> None:
+        for endpoint in list(self._watchers):
+            self.remove(endpoint)
+        await self._client.close()
+        self._context.destroy(0)
+
+    def _read_key(self) -> str | None:
+        path = self._settings.engine_api_key_file
+        return read_file("--engine-api-key-file", path).strip() if path else None

@@ -1,0 +1,109 @@
+"""ZeroMQ: a subscription to an engine's events, and requests to its replay buffer."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+import zmq.asyncio
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+_INBOX_BYTES = 64 * 2**20
+_REPLAY_PATIENCE_MS = 2000
+_END = b"\xff" * 8
+
+
+def new_context() -> "zmq.Context[Any]":
+    context: zmq.Context[Any] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 65535)  # The default of 1,023 is used up by 300 endpoints.
+    return context
+
+
+def _open(context: "zmq.Context[Any]", kind: int) -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = context.socket(kind)
+    socket.linger, socket.ipv6, socket.maxmsgsize = 0, True, MAX_MESSAGE_BYTES
+    socket.rcvhwm = 0  # A slow reader would otherwise lose batches, and a replay its end marker.
+    # TCP keepalives find a peer that died without closing. ZeroMQ's own heartbeats have aborted processes.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 1, 10, 5, 3
+    socket.reconnect_ivl_max = 1000
+    return socket
+
+
+class Subscription:
+    """Collects messages in `inbox` as they come, and calls `wake` when there is news."""
+
+    def __init__(self, context: "zmq.Context[Any]", address: str, wake: Callable[[], None]) -> None:
+        self.address = address
+        self.connected = False
+        self.connections = 0
+        self._inbox: deque[list[bytes]] = deque()
+        self._inbox_bytes = 0
+        self._wake = wake
+        self._socket = _open(context, zmq.SUB)
+        self._socket.subscribe(b"")
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self._socket.connect(f"tcp://{address}")
+        loop = asyncio.get_running_loop()
+        for socket, read in ((self._socket, self._read), (self._monitor, self._read_monitor)):
+            loop.add_reader(socket.fileno(), read)
+            read()  # The descriptor signals only changes, and only after a read that found nothing.
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        for socket in (self._socket, self._monitor):
+            asyncio.get_running_loop().remove_reader(socket.fileno())
+            socket.close(0)
+
+    def take(self, most_bytes: int) -> list[list[bytes]]:
+        taken, left = [], self._inbox_bytes - most_bytes
+        while self._inbox and self._inbox_bytes > left:
+            taken.append(frames := self._inbox.popleft())
+            self._inbox_bytes -= len(frames[-1]) + 1
+        if self._inbox:
+            self._wake()
+        return taken
+
+    def _read(self) -> None:
+        for frames in _waiting(self._socket):
+            if self._inbox_bytes < _INBOX_BYTES:  # What is dropped here shows as a gap, and is replayed.
+                self._inbox.append(frames)
+                self._inbox_bytes += len(frames[-1]) + 1
+            self._wake()
+
+    def _read_monitor(self) -> None:
+        for frames in _waiting(self._monitor):
+            self.connected = int.from_bytes(frames[0][:2], "little") == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            self.connections += self.connected
+            self._wake()
+
+
+def _waiting(socket: "zmq.Socket[bytes]") -> list[list[bytes]]:
+    messages = []
+    try:
+        while True:
+            messages.append(socket.recv_multipart(zmq.NOBLOCK))
+    except zmq.Again:
+        return messages
+
+
+async def replay(context: "zmq.Context[Any]", address: str, start: int) -> tuple[list[tuple[int, bytes]], bool]:
+    """The batches that the engine still has from `start` on, and whether that is all of them."""
+    batches: list[tuple[int, bytes]] = []
+    plain, size = _open(context, zmq.DEALER), 0
+    socket = zmq.asyncio.Socket.from_socket(plain)
+    try:
+        socket.connect(f"tcp://{address}")
+        await socket.send_multipart([b"", start.to_bytes(8)])
+        while size < _INBOX_BYTES and await socket.poll(_REPLAY_PATIENCE_MS):
+            for frames in _waiting(plain):
+                # Counted from the end, since older engines send no topic frame.
+                if len(frames) < 3 or len(frames[-2]) != 8:
+                    return batches, False
+                if frames[-2] == _END:
+                    return batches, True
+                batches.append((int.from_bytes(frames[-2]), frames[-1]))
+                size += len(frames[-1]) + 8
+        return batches, False
+    finally:
+        socket.close()

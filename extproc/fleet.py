@@ -1,0 +1,97 @@
+"""One replica's picture of the pool: its members, their caches and their load, kept in step with each other.
+
+Everything that changes the picture goes through here. It does no I/O and takes its clock as an argument, so
+benchmarks run it in virtual time.
+"""
+
+import random
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from extproc.index.events import Cleared, Event
+from extproc.index.prefixes import Index
+from extproc.routing.account import Part
+from extproc.routing.cost import Chooser
+from extproc.routing.failures import Failures
+from extproc.routing.ledger import Booking, Ledger
+from extproc.routing.pool import Pool
+from extproc.values import Chain, Clock, Endpoint, Keys, Member, Overlap, Prompt
+
+
+class Fleet:
+    def __init__(self, index: Index, clock: Clock, rng: random.Random | None = None) -> None:
+        self.clock = clock
+        self.index = index
+        self.pool = Pool()
+        self.ledger = Ledger(clock, self._remember)
+        self.failures = Failures(clock)
+        self.chooser = Chooser(clock, rng or random.Random())
+        self._models: frozenset[str] = frozenset()
+
+    def update(self, members: Iterable[Member]) -> tuple[list[Endpoint], list[Endpoint]]:
+        """Returns the endpoints that left and those that joined."""
+        left, joined = self.pool.update(members)
+        for endpoint in left:
+            self.index.remove(endpoint)
+            self.ledger.remove(endpoint)
+            self.failures.forget(endpoint)
+        for endpoint in joined:
+            self.index.add(endpoint)
+            self.ledger.add(endpoint)
+            self.chooser.add(endpoint.slot)
+        if left:
+            self.models_changed()
+        return left, joined
+
+    def models_changed(self) -> None:
+        self._models = frozenset().union(*(endpoint.facts.models for endpoint in self.pool))
+
+    def describe(self, endpoint: Endpoint, block_size: int, blocks: int) -> None:
+        self.index[endpoint].describe(block_size, blocks)
+        self.index.changed(endpoint)
+
+    def apply(self, endpoint: Endpoint, events: Sequence[Event]) -> None:
+        cache = self.index[endpoint]
+        stored = cache.apply(events)
+        self.index.changed(endpoint)
+        self.ledger.confirm(endpoint, stored, cache.block_size)
+        if any(isinstance(event, Cleared) for event in events):
+            self.ledger.drop_ended(endpoint)
+
+    def maintain(self) -> None:
+        """To be called about once a second."""
+        self.ledger.expire()
+        self.index.maintain()
+        self.chooser.fade()
+
+    def keys(self, prompt: Prompt) -> Keys:
+        return self.index.keys(prompt, self.adapter(prompt.model))
+
+    def adapter(self, model: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the base model under any of its names."""
+        if not model or model in self._models:
+            return None
+        # Engines that list their names settle it. Without a list, only events tell an adapter from an alias.
+        return model if self._models or self.index.has_adapter(model) else None
+
+    def overlap(self, keys: Keys) -> Overlap:
+        self.ledger.expire()
+        overlap = self.index.overlap(keys)
+        self.ledger.credit(keys, overlap.expected)
+        if not keys.reads_cache:
+            overlap.cached[:] = overlap.expected[:] = 0
+        return overlap
+
+    def book(self, endpoint: Endpoint, keys: Keys, overlap: Overlap) -> Booking:
+        size, slot = self.index[endpoint].block_size, endpoint.slot
+        parts = [
+            Part(endpoint, chain, keys.exact, int(overlap.cached[row, slot]) // size, overlap.expected[row, slot])
+            for row, chain in enumerate(keys.at(size))
+        ]
+        self.failures.picked(endpoint)
+        keyless = Chain(np.empty((0, 2), np.uint64), size, keys.length)
+        return self.ledger.book(endpoint, parts or [Part(endpoint, keyless, False, 0, 0)])
+
+    def _remember(self, part: Part) -> None:
+        self.index[part.endpoint].remember(part.chain, part.confirmed)

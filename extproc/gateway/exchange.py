@@ -1,0 +1,164 @@
+"""One HTTP request's ext-proc conversation, as a state machine with no socket in it.
+
+Messages from the gateway go into `receive`. Out come replies to send, in order, mixed with three things that the
+caller must act on: a `Request`, to be answered through `route` or `refuse`; `Responded`; and `FirstChunk`.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from extproc.gateway import messages
+from extproc.routing.ledger import Outcome
+from extproc.values import RefusedError, Request
+
+
+class BodyMode(IntEnum):
+    NONE = 0
+    STREAMED = 1
+    BUFFERED = 2
+    BUFFERED_PARTIAL = 3
+    FULL_DUPLEX_STREAMED = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    max_body_bytes: int
+    # For gateways too old to state their modes in the first message.
+    request_mode: int = BodyMode.FULL_DUPLEX_STREAMED
+    response_mode: int = BodyMode.FULL_DUPLEX_STREAMED
+    buffered_patience: float = 0.15
+
+
+@dataclass(frozen=True, slots=True)
+class Responded:
+    status: int
+    served_by: str | None
+
+
+class FirstChunk:
+    """The first bytes of a streamed response. Its headers are no such sign: engines send them before any work."""
+
+
+class Exchange:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._request_mode, self._response_mode = rules.request_mode, rules.response_mode
+        self._request = Request("")
+        self._chunks: list[bytes] = []
+        self._size = 0
+        self._asked_in: str | None = None  # The phase of the message that completed the request.
+        self._awaits_first_chunk = False
+        self.refused: RefusedError | None = None
+        self.outcome = Outcome.ABORTED  # What it would mean if the stream ended now.
+
+    def receive(self, message: Any) -> list[Any]:
+        phase = message.WhichOneof("request")
+        if self.refused or phase is None:
+            return []
+        if phase == "response_body":
+            return self._response_body(message.response_body)
+        if message.HasField("protocol_config"):
+            self._request_mode = message.protocol_config.request_body_mode
+            self._response_mode = message.protocol_config.response_body_mode
+        if phase == "response_headers":
+            return self._response_headers(message)
+        if phase == "response_trailers":
+            self.outcome = Outcome.DONE
+            return [messages.proceed(phase)]
+        if (subset := messages.read_subset(message)) is not None:
+            self._request.subset = subset
+        if phase == "request_headers":
+            return self._request_headers(message.request_headers)
+        if phase == "request_body":
+            return self._request_body(message.request_body)
+        if self._duplex and not self._asked_in:
+            return self._ask(phase)
+        return [messages.proceed(phase)]
+
+    def route(self, address: str) -> list[Any]:
+        phase, body = self._asked_in, self._request.body
+        assert phase is not None, "there is no request to route yet"
+        self._request.body = b""  # The response may take minutes.
+        if not self._duplex or phase == "request_headers":
+            return [messages.destination(phase, address, self._forged())]
+        replies = [messages.destination("request_headers", address, self._forged())]
+        if phase == "request_body":
+            return replies + messages.echo(phase, body, last=True)
+        return replies + (messages.echo("request_body", body, last=False) if body else []) + [messages.proceed(phase)]
+
+    def refuse(self, error: RefusedError) -> list[Any]:
+        self.refused = error
+        self._chunks.clear()
+        self._request.body = b""
+        return [messages.refusal(error)]
+
+    @property
+    def _duplex(self) -> bool:
+        return self._request_mode == BodyMode.FULL_DUPLEX_STREAMED
+
+    def _request_headers(self, message: Any) -> list[Any]:
+        headers = self._request.headers = messages.read_headers(message)
+        self._request.path = headers.get(":path", "")
+        if _number(headers.get("content-length")) > self._rules.max_body_bytes:
+            return self._too_large()
+        if message.end_of_stream or self._request_mode in (BodyMode.NONE, BodyMode.STREAMED):
+            return self._ask("request_headers")
+        if self._duplex:
+            return []
+        # A buffering gateway sends the body only after this answer, and waits only so long for the next.
+        self._request.patience = self._rules.buffered_patience
+        return [messages.proceed("request_headers", remove=self._forged())]
+
+    def _request_body(self, message: Any) -> list[Any]:
+        if self._asked_in:
+            # Envoy has been seen to repeat the last chunk of a duplex body.
+            return [] if self._duplex else [messages.proceed("request_body")]
+        self._chunks.append(chunk := message.body)
+        self._size += len(chunk)
+        if self._size > self._rules.max_body_bytes:
+            return self._too_large()
+        # A buffered body comes whole, without the end flag if trailers follow.
+        return self._ask("request_body") if message.end_of_stream or not self._duplex else []
+
+    def _response_headers(self, message: Any) -> list[Any]:
+        headers = messages.read_headers(message.response_headers)
+        streams = headers.get("content-type", "").startswith("text/event-stream")
+        if message.response_headers.end_of_stream or not streams:
+            self.outcome = Outcome.DONE  # An engine sends the headers of a whole response once it has computed it.
+        elif self._response_mode == BodyMode.NONE:
+            self.outcome = Outcome.UNSEEN
+        self._awaits_first_chunk = streams and self._response_mode != BodyMode.BUFFERED
+        responded = Responded(_number(headers.get(":status")), messages.read_served(message))
+        return [messages.proceed("response_headers"), responded]
+
+    def _response_body(self, message: Any) -> list[Any]:
+        chunk, last = message.body, message.end_of_stream
+        if self._response_mode == BodyMode.FULL_DUPLEX_STREAMED:
+            out = messages.echo("response_body", chunk, last)
+        else:
+            out = [messages.proceed("response_body")]
+        if self._awaits_first_chunk and chunk:
+            self._awaits_first_chunk = False
+            out.append(FirstChunk())
+        # Many clients hang up as soon as they read the closing event, before the engine ends the stream.
+        if last or chunk.endswith(b"data: [DONE]\n\n"):
+            self.outcome = Outcome.DONE
+        return out
+
+    def _ask(self, phase: str) -> list[Any]:
+        self._asked_in = phase
+        self._request.body = b"".join(self._chunks)
+        self._chunks.clear()
+        return [self._request]
+
+    def _forged(self) -> list[str]:
+        return [name for name in messages.ROUTING_HEADERS if name in self._request.headers]
+
+    def _too_large(self) -> list[Any]:
+        limit = self._rules.max_body_bytes
+        return self.refuse(RefusedError(413, "rejected-too-large", f"The request body is over {limit} bytes."))
+
+
+def _number(text: str | None) -> int:
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 20 else 0

@@ -1,0 +1,100 @@
+"""All that we know of one endpoint's cache: what its events report, and history where they are silent."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from extproc.index.events import Cleared, Event, Lost, Removed, Stored, Tier
+from extproc.index.history import History
+from extproc.index.holders import GPU, Holders
+from extproc.index.keys import Keyer
+from extproc.index.residency import Residency
+from extproc.values import Chain, Clock, Words
+
+HISTORY_SECONDS = 1800.0
+_USUAL_BLOCK_SIZE = 16
+_USUAL_CACHE_TOKENS = 500_000
+_SLACK = 1.02  # Trimming reads a whole table, so it waits for some excess.
+_MAX_ADAPTERS = 4096
+
+
+class Cache:
+    def __init__(self, slot: int, keyer: Keyer, holders: Holders, clock: Clock) -> None:
+        self._slot, self._keyer, self._holders, self._clock = slot, keyer, holders, clock
+        self.blocks = Residency(slot, keyer, holders)
+        self.history = History(slot, holders)
+        self.block_size = _USUAL_BLOCK_SIZE
+        self.adapters: set[bytes] = set()  # The chain roots of the adapters that events have named.
+        self._tokens: int | None = None
+        self._group: int | None = None
+        self._doubted_at: float | None = None
+
+    def __len__(self) -> int:
+        return len(self.blocks) + len(self.history)
+
+    def describe(self, block_size: int, blocks: int) -> None:
+        """Take the cache's shape from the engine's metrics. On the block size, events have the last word."""
+        if self._tokens != block_size * blocks:
+            self._tokens = block_size * blocks
+            self.blocks.plan(blocks)
+        if self._group is None:
+            self.block_size = block_size
+
+    def apply(self, events: Iterable[Event]) -> Words:
+        """Returns the keys of the blocks that were stored on the GPU."""
+        stored: list[Words] = []
+        run: list[Stored | Removed] = []
+        for event in events:
+            if isinstance(event, Cleared):
+                stored.append(self._apply(run))
+                self.trim(0)
+            elif isinstance(event, Lost):
+                stored.append(self._apply(run))
+                self.blocks.doubt()
+                self._doubted_at = self._clock()
+            elif self._follows(event):
+                run.append(event)
+        return np.concatenate([*stored, self._apply(run)])
+
+    def remember(self, chain: Chain, first_block: int) -> None:
+        keys = chain.array()[first_block:]
+        if self.blocks:
+            keys = keys[self._holders.flags(keys, self._slot) & GPU == 0]
+        self.history.record(keys, self._clock())
+        limit = (self._tokens or _USUAL_CACHE_TOKENS) // self.block_size
+        if len(self.history) > limit * _SLACK:
+            self.history.trim(limit)
+
+    def expire(self) -> None:
+        before = self._clock() - HISTORY_SECONDS
+        self.history.expire(before)
+        if self._doubted_at is not None and self._doubted_at < before:
+            self._doubted_at = None
+            self.blocks.drop_doubted()
+
+    def trim(self, share: float) -> None:
+        """Keep only the newest `share` of the entries."""
+        self.blocks.trim(int(len(self.blocks) * share))
+        self.history.trim(int(len(self.history) * share))
+
+    def _follows(self, event: Stored | Removed) -> bool:
+        """Hybrid models report a block once for each cache group, so we follow one: the first dense one."""
+        if isinstance(event, Stored) and event.tier == Tier.GPU and len(event.tokens):
+            if self._group is None:
+                self._group = event.group
+            if event.group == self._group:
+                self.block_size = event.block_size
+            if event.adapter and event.parent is None and len(self.adapters) < _MAX_ADAPTERS:
+                self.adapters.add(self._keyer.root(event.adapter, None))
+        return self._group in (None, event.group)
+
+    def _apply(self, run: list[Stored | Removed]) -> Words:
+        if not run:
+            return np.empty(0, np.uint64)
+        stored = self.blocks.apply(run)
+        run.clear()
+        # Events speak for these blocks from now on, so that their eviction is believed.
+        self.history.forget(stored)
+        if self._tokens and self.blocks.on_gpu > (limit := self._tokens // self.block_size) * _SLACK:
+            self.blocks.trim_gpu(limit)
+        return stored

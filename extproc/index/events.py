@@ -1,0 +1,151 @@
+"""KV events, from an engine's msgpack to plain values.
+
+Engines send each event as a map or as a tagged array, and add fields from one release to the next. One pool can hold
+several releases, so every message is read on its own and unknown fields and tags are passed over.
+"""
+
+from array import array
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from extproc.values import Tokens
+
+_STORED_FIELDS = (
+    *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium", "lora_name"),
+    *("extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
+)
+_REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
+# Sliding-window and state-space groups skip blocks, so they say nothing about a whole prefix.
+_DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_LOW_64 = 2**64 - 1
+
+
+class Tier(IntEnum):
+    GPU = 0
+    CPU = 1
+    STORAGE = 2
+
+
+@dataclass(slots=True)
+class Stored:
+    hashes: list[int]
+    parent: int | None
+    tokens: Tokens  # Empty when an offload tier announces blocks by their hashes alone.
+    block_size: int
+    tier: Tier = Tier.GPU
+    group: int = 0
+    adapter: str | None = None
+    salt: str | None = None
+    opaque_from: int | None = None  # The first block that depends on more than tokens, such as an image.
+
+
+@dataclass(slots=True)
+class Removed:
+    hashes: list[int]
+    tier: Tier = Tier.GPU
+    group: int = 0
+
+
+class Cleared:
+    """The engine's cache is empty."""
+
+
+class Lost:
+    """Events are missing here, so what came before is in doubt. Never sent by an engine."""
+
+
+Event = Stored | Removed | Cleared | Lost
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+
+@dataclass(slots=True)
+class Batch:
+    stamp: float | None  # The engine's clock. With the sequence number it tells one run's batch from another's.
+    events: list[Event]
+    errors: int = 0
+
+
+def decode(payload: bytes) -> Batch:
+    """Never raises: what cannot be read is counted in `errors`, and the rest of the batch is kept."""
+    try:
+        stamp, items, *_ = msgspec.msgpack.decode(payload)
+        if not isinstance(items, list):
+            raise TypeError("the events are not a list")
+        batch = Batch(float(stamp), [])
+    except _MALFORMED:
+        return Batch(None, [], errors=1)
+    for item in items:
+        try:
+            if (event := _event(item)) is not None:
+                batch.events.append(event)
+        except _MALFORMED:
+            batch.errors += 1
+    return batch
+
+
+def _event(item: Any) -> Event | None:
+    if isinstance(item, list):
+        item = dict(zip(_STORED_FIELDS if item[0] == "BlockStored" else _REMOVED_FIELDS, item, strict=False))
+    match item["type"]:
+        case "BlockRemoved":
+            return Removed(_hashes(item["block_hashes"]), _tier(item.get("medium")), int(item.get("group_idx") or 0))
+        case "BlockStored":
+            return _stored(item)
+        case "AllBlocksCleared":
+            return Cleared()
+    return None
+
+
+def _stored(item: dict[str, Any]) -> Stored | None:
+    hashes = _hashes(item["block_hashes"])
+    if not hashes or item.get("kv_cache_spec_kind") not in _DENSE_KINDS:
+        return None
+    tokens = np.frombuffer(array("I", item.get("token_ids") or ()), np.uint32)
+    block_size = int(item.get("block_size") or 0)
+    if len(tokens) and len(tokens) != len(hashes) * block_size:
+        if item.get("group_idx") is not None and item.get("kv_cache_spec_kind") is None:
+            return None  # A sparse group, from a release that does not name the kind.
+        raise ValueError("the tokens do not fill the blocks")
+    parent = item.get("parent_block_hash")
+    event = Stored(
+        hashes,
+        None if parent is None else _hashes([parent])[0],
+        tokens,
+        block_size,
+        _tier(item.get("medium")),
+        int(item.get("group_idx") or 0),
+    )
+    if name := item.get("lora_name"):
+        event.adapter = str(name)
+    elif item.get("lora_id"):
+        event.adapter = f"\0{item['lora_id']}"  # Known by number only, so no request can match it.
+    _read_extra_keys(event, item.get("extra_keys") or (), named_adapter=bool(name))
+    return event
+
+
+def _read_extra_keys(event: Stored, extra_keys: Any, named_adapter: bool) -> None:
+    """Entries are untagged: the adapter's name comes first, and the salt last and only in a prompt's first block."""
+    for position, entry in enumerate(extra_keys):
+        if not entry or not (rest := entry[named_adapter:]):
+            continue
+        if position == 0 and event.parent is None and isinstance(rest[-1], str):
+            event.salt = rest.pop()
+        if rest:
+            event.opaque_from = position
+            return
+
+
+def _hashes(values: Any) -> list[int]:
+    if not isinstance(values, list):
+        raise TypeError("the hashes are not a list")
+    return [int.from_bytes(value[-8:]) if isinstance(value, bytes) else value & _LOW_64 for value in values]
+
+
+def _tier(medium: str | None) -> Tier:
+    if medium is None or (medium := medium.upper()) == "GPU":
+        return Tier.GPU
+    return Tier.CPU if medium.startswith("CPU") else Tier.STORAGE

@@ -1,0 +1,40 @@
+"""Everything of a model that turns requests into ids: its tokenizer and chat templates. Loaded once, then read-only."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+from extproc.prompts import chat
+from extproc.prompts.effective import effective_spec
+from extproc.prompts.encoder import Encoder
+from extproc.prompts.errors import LoadError, TokenizeError
+from extproc.prompts.files import ModelFiles
+from extproc.prompts.template import ChatTemplate
+
+
+class Model:
+    def __init__(
+        self,
+        name: str,
+        chat_template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        now: Callable[[], datetime] = datetime.now,
+    ) -> None:
+        """`name` is a folder or a hub repository, and `chat_template` the text of one to use in place of its own."""
+        self.name = name
+        files = ModelFiles(name)
+        try:
+            self.encoder = Encoder(effective_spec(files))
+            texts = {"default": chat_template} if chat_template is not None else files.templates()
+            self._variables = {**files.special_tokens(), **(template_kwargs or {})}
+        except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
+            raise LoadError(f"the tokenizer of {name} cannot be built: {error!r}") from error
+        self._templates = {kind: ChatTemplate(text, now) for kind, text in texts.items()}
+
+    def chat_text(self, body: chat.Json) -> str:
+        order = ("tool_use", "default") if body.get("tools") else ("processor", "default")
+        if not (template := next((self._templates[kind] for kind in order if kind in self._templates), None)):
+            raise TokenizeError("no-template", f"{self.name} has no chat template")
+        if body.get("chat_template") is not None:
+            raise TokenizeError("request-template", "a template sent by a client is never run")
+        return chat.render(body, template, self._variables)

@@ -1,0 +1,65 @@
+"""A chat template, rendered in a Jinja environment set up as the engine's is. One differing byte misses the cache."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+from jinja2 import nodes
+
+from extproc.prompts.content_format import wants_parts
+from extproc.prompts.errors import LoadError, TokenizeError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class ChatTemplate:
+    def __init__(self, text: str, now: Callable[[], datetime] = datetime.now) -> None:
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: now().strftime(form))
+        try:
+            self.wants_parts = wants_parts(environment.parse(text))
+            self._template = environment.from_string(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
+        self.knows_developer = '"developer"' in text or "'developer'" in text
+
+    def render(self, variables: dict[str, Any]) -> str:
+        try:
+            return self._template.render(variables)
+        except Exception as error:
+            # Only the kind of error: a template's own message may quote the prompt.
+            raise TokenizeError("template-error", f"the chat template raised {type(error).__name__}") from error
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` would otherwise raise and catch an AttributeError each time, a third of a render's cost.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks assistant text for training. It changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

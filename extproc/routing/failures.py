@@ -1,0 +1,60 @@
+"""Keeps traffic away from an endpoint that fails. Having no queue, it would otherwise look like the best one.
+
+A few failures close together bench it. It then gets one request after each pause, and a success brings it back.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from extproc.values import Clock, Endpoint, Slots
+
+_BENCH_AT = 2.5
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
+
+
+@dataclass(slots=True)
+class _Record:
+    strikes: float = 0.0
+    pause: float = _FIRST_PAUSE
+    until: float = 0.0
+
+
+class Failures:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._records: dict[Endpoint, _Record] = {}
+
+    def failing(self) -> list[Endpoint]:
+        return [endpoint for endpoint, record in self._records.items() if record.strikes >= _BENCH_AT]
+
+    def usable(self, slots: Slots) -> Slots:
+        """`slots` without the benched ones, unless that would leave none."""
+        if not self._records:
+            return slots
+        now = self._clock()
+        benched = [endpoint.slot for endpoint, record in self._records.items() if record.until > now]
+        rest = slots[~np.isin(slots, benched)] if benched else slots
+        return rest if len(rest) else slots
+
+    def picked(self, endpoint: Endpoint) -> None:
+        if (record := self._records.get(endpoint)) and record.strikes >= _BENCH_AT:
+            record.pause = min(2 * record.pause, _LONGEST_PAUSE)
+            record.until = self._clock() + record.pause
+
+    def failed(self, endpoint: Endpoint) -> None:
+        record = self._records.setdefault(endpoint, _Record())
+        record.strikes = min(record.strikes + 1, _BENCH_AT + 1)
+        if record.strikes >= _BENCH_AT:
+            record.until = self._clock() + record.pause
+
+    def succeeded(self, endpoint: Endpoint) -> None:
+        """Strikes fade and do not vanish, so an endpoint that fails every other request is benched too."""
+        if record := self._records.get(endpoint):
+            record.strikes *= 0.7
+            record.pause, record.until = _FIRST_PAUSE, 0.0
+            if record.strikes < 0.1:
+                self.forget(endpoint)
+
+    def forget(self, endpoint: Endpoint) -> None:
+        self._records.pop(endpoint, None)

@@ -1,0 +1,170 @@
+"""The work in flight on every endpoint. A request is booked as it is routed and released exactly once.
+
+The ledger also bridges the time between routing a prompt and hearing of it: blocks that events have not confirmed
+count as present, until two seconds after a good end. What is unconfirmed even then becomes routing history.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from extproc.routing.account import Account, Part
+from extproc.values import Chain, Clock, Endpoint, Floats, Keys, Words
+
+LINGER_SECONDS = 2.0
+_MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
+
+
+class Outcome(Enum):
+    DONE = "done"
+    UNSEEN = "unseen"  # A stream began well, and the gateway does not show us whether it ended or was cut.
+    ABORTED = "aborted"
+    REJECTED = "rejected"  # The request's fault.
+    FAILED = "failed"  # The endpoint's fault.
+
+
+@dataclass(slots=True, eq=False)
+class Booking:
+    endpoint: Endpoint
+    parts: list[Part]
+    booked_at: float
+    work: float  # Prompt tokens to compute before its first token, its own included.
+    started: bool = False
+    outcome: Outcome | None = None
+
+
+class Ledger:
+    def __init__(self, clock: Clock, remember: Callable[[Part], None]) -> None:
+        self._clock, self._remember = clock, remember
+        self._accounts: dict[Endpoint, Account] = {}
+        self._guessing: set[Account] = set()
+        self._load = np.zeros((3, 0))
+        # Unconfirmed prompts by block size and first key, so that a request meets only those it could share with.
+        self._families: dict[int, dict[int, dict[Part, None]]] = {}
+        self._lingering: deque[tuple[float, Part, Outcome]] = deque()
+
+    def __getitem__(self, endpoint: Endpoint) -> Account:
+        return self._accounts[endpoint]
+
+    def add(self, endpoint: Endpoint) -> None:
+        self._load = np.pad(self._load, ((0, 0), (0, max(endpoint.slot + 1 - self._load.shape[1], 0))))
+        self._accounts[endpoint] = Account(endpoint, self._clock())
+        self._post(self._accounts[endpoint])
+
+    def remove(self, endpoint: Endpoint) -> None:
+        account = self._accounts.pop(endpoint)
+        self._guessing.discard(account)
+        for part in list(account.unconfirmed):
+            self._settle(account, part)
+
+    def load(self) -> Floats:
+        """Three rows by slot: requests in flight, their distinct prompt tokens, and the tokens still to compute."""
+        now = self._clock()
+        for account in list(self._guessing):
+            account.advance(now)
+            self._post(account)
+        return self._load
+
+    def credit(self, keys: Keys, expected: Floats) -> None:
+        """Raise `expected` to what prompts in flight will have put on each endpoint."""
+        for block_size, families in self._families.items():
+            for row, chain in zip(expected, keys.at(block_size), strict=True):
+                if not chain.reusable:
+                    continue
+                for part in families.get(chain.keys[0], ()):
+                    at = part.confirmed
+                    if at < chain.reusable and chain.keys[at] == part.chain.keys[at]:
+                        shared = min(chain.shared(part.chain), chain.reusable * block_size)
+                        row[part.endpoint.slot] = max(row[part.endpoint.slot], shared)
+
+    def book(self, endpoint: Endpoint, parts: Sequence[Part]) -> Booking:
+        account, now = self._accounts[endpoint], self._clock()
+        account.requests += 1
+        for part in parts:
+            account.add(part, now)
+            if part.confirmed < len(part.chain.keys):
+                account.unconfirmed[part] = None
+                self._family(part.chain)[part] = None
+        self._post(account)
+        return Booking(endpoint, list(parts), now, self._load[2, endpoint.slot])
+
+    def confirm(self, endpoint: Endpoint, stored: Words, block_size: int) -> None:
+        account = self._accounts[endpoint]
+        if account.unconfirmed and len(stored):
+            for part in account.confirm(set(stored.tolist()), block_size):
+                self._settle(account, part)
+            self._post(account)
+
+    def start(self, booking: Booking) -> None:
+        """The first token has come, so the prompt is computed."""
+        if booking.started or booking.outcome or not (account := self._accounts.get(booking.endpoint)):
+            return
+        booking.started = True
+        if rate := self._rate(booking):
+            account.rate += 0.2 * (rate - account.rate)
+        account.waiting = [part for part in account.waiting if part not in booking.parts]
+        self._post(account)
+
+    def release(self, booking: Booking, outcome: Outcome) -> None:
+        if booking.outcome:
+            return
+        booking.outcome = outcome
+        if not (account := self._accounts.get(booking.endpoint)):
+            return
+        good = outcome in (Outcome.DONE, Outcome.UNSEEN)
+        if outcome is Outcome.DONE:
+            account.rate = max(account.rate, self._rate(booking))
+        account.requests -= 1
+        for part in booking.parts:
+            account.remove(part, computed=good)
+            if not good:
+                self._settle(account, part)
+            elif part in account.unconfirmed:
+                self._lingering.append((self._clock() + LINGER_SECONDS, part, outcome))
+        self._post(account)
+
+    def drop_ended(self, endpoint: Endpoint) -> None:
+        """The endpoint's cache was emptied, and with it whatever ended requests had put there."""
+        for _, part, _ in self._lingering:
+            if part.endpoint is endpoint:
+                self._settle(self._accounts[endpoint], part)
+
+    def expire(self) -> None:
+        now = self._clock()
+        while self._lingering and self._lingering[0][0] <= now:
+            _, part, outcome = self._lingering.popleft()
+            account = self._accounts.get(part.endpoint)
+            if not account or part not in account.unconfirmed:
+                continue
+            self._settle(account, part)
+            # Where events do speak, their silence about a stream whose end we did not see means that it was cut.
+            if outcome is Outcome.DONE or not (part.exact and account.heard):
+                self._remember(part)
+            account.misses += part.exact
+
+    def _rate(self, booking: Booking) -> float:
+        elapsed = self._clock() - booking.booked_at
+        return booking.work / elapsed if booking.work >= _MEASURABLE_TOKENS and elapsed > 0 else 0.0
+
+    def _family(self, chain: Chain) -> dict[Part, None]:
+        return self._families.setdefault(chain.block_size, {}).setdefault(chain.keys[0], {})
+
+    def _settle(self, account: Account, part: Part) -> None:
+        if part not in account.unconfirmed:
+            return
+        chain, family = part.chain, self._family(part.chain)
+        del account.unconfirmed[part], family[part]
+        if not family:
+            del self._families[chain.block_size][chain.keys[0]]
+            if not self._families[chain.block_size]:
+                del self._families[chain.block_size]
+
+    def _post(self, account: Account) -> None:
+        self._load[:, account.endpoint.slot] = account.requests, account.tokens, account.prefill()
+        if account.guessing:
+            self._guessing.add(account)
+        else:
+            self._guessing.discard(account)

@@ -1,0 +1,121 @@
+"""The picker's settings. Each field is a flag of `kvpick serve` and an environment variable, and is described here."""
+
+import json
+import os
+import re
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_BYTES |= {unit + b: 1024**power for power, unit in enumerate(("ki", "mi", "gi"), 1) for b in ("", "b")}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_BODY_MODES = ("FULL_DUPLEX_STREAMED", "BUFFERED", "STREAMED", "NONE")
+
+
+class SettingsError(Exception):
+    """The picker cannot start as it is set up. The message is one line that says what to change."""
+
+
+def cannot_listen(flag: str, host: str, port: int, error: OSError) -> SettingsError:
+    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+    return SettingsError(f"cannot listen on {host} port {port}: {cause}; change {flag} or --bind-address")
+
+
+def size(text: str) -> int:
+    if (value := int(_quantity(text, _BYTES, "a size such as 1048576 or 64MiB"))) < 1:
+        raise ValueError("a size must be at least one byte")
+    return value
+
+
+def duration(text: str) -> float:
+    return _quantity(text, _SECONDS, "a time such as 30, 30s or 200ms")
+
+
+def port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text.strip()) or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a port number")
+    return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError("it must be a JSON object")
+    return value
+
+
+def _quantity(text: str, units: dict[str, Any], wanted: str) -> float:
+    match = re.fullmatch(r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?)\s*([a-z]*)", text.strip().lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"{text!r} is not {wanted}")
+    return float(float(match[1]) * units[match[2]])
+
+
+def _flag(default: Any, kind: Callable[[str], Any] | tuple[str, ...], metavar: str, meaning: str) -> Any:
+    """A default in text is parsed like the flag, so that `--help` shows it as a user would write it."""
+    parsed = kind(default) if isinstance(default, str) and callable(kind) else default
+    return field(default=parsed, metadata={"kind": kind, "metavar": metavar, "help": meaning, "shown": default})
+
+
+@dataclass(frozen=True)
+class Settings:
+    endpoint: tuple[str, ...] = _flag(
+        (), str, "HOST:PORT[,events=PORT][,replay=PORT]", "A model server. Repeat it for a pool without Kubernetes."
+    )
+    endpoints_file: Path | None = _flag(None, Path, "FILE", "Endpoints, one a line. It is read again when it changes.")
+    kv_events_port: int | None = _flag(
+        None, port, "PORT", "KV event port of endpoints that name none. Default: as the engine reports, else 5557."
+    )
+    kv_replay_port: int | None = _flag(
+        None, port, "PORT", "KV replay port of endpoints that name none. Default: as the engine reports, else none."
+    )
+    engine_api_key_file: Path | None = _flag(None, Path, "FILE", "Holds the API key, for engines that require one.")
+
+    tokenizer: str | None = _flag(None, str, "NAME_OR_DIR", "The model's hub name, or a folder with its tokenizer.")
+    chat_template: Path | None = _flag(None, Path, "FILE", "The chat template, if the engines override the model's.")
+    chat_template_kwargs: dict[str, Any] | None = _flag(
+        None, json_object, "JSON", "The engines' default chat template variables."
+    )
+    max_index_memory: int = _flag("1GiB", size, "SIZE", "Past it, the oldest index entries go.")
+
+    bind_address: str | None = _flag(None, str, "IP", "Where to listen. Default: loopback.")
+    grpc_port: int = _flag(9002, port, "PORT", "The ext-proc port.")
+    grpc_health_port: int = _flag(9003, port, "PORT", "Plaintext gRPC health.")
+    metrics_port: int = _flag(9090, port, "PORT", "Prometheus metrics.")
+    admin_port: int = _flag(9091, port, "PORT", "/explain and /state. Always on loopback.")
+    proxy_port: int | None = _flag(None, port, "PORT", "Also run an Envoy here, as an OpenAI-compatible front door.")
+    secure_serving: bool = _flag(True, bool, "BOOL", "TLS on the ext-proc port.")
+    cert_path: Path | None = _flag(None, Path, "DIR", "Holds tls.crt and tls.key. Default: a self-signed pair.")
+
+    max_body_bytes: int = _flag("64MiB", size, "SIZE", "A larger request body gets 413.")
+    request_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
+    response_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
+    message_timeout: float = _flag("200ms", duration, "TIME", "How long a BUFFERED gateway waits for our answer.")
+    drain_timeout: float = _flag("120s", duration, "TIME", "How long running requests may take to end at shutdown.")
+    zap_encoder: str | None = _flag(None, ("json", "console"), "json|console", "Log format. Default: by terminal.")
+
+    @property
+    def listen_host(self) -> str:
+        return (self.bind_address or "127.0.0.1").strip("[]")
+
+    def validate(self) -> None:
+        if not (self.endpoint or self.endpoints_file):
+            raise SettingsError("there is no pool: give --endpoint or --endpoints-file")
+        if self.proxy_port == 0:
+            raise SettingsError("--proxy-port needs a fixed port, not 0")
+
+
+def all_interfaces() -> str:
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+def read_file(flag: str, path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"cannot read {flag} {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise SettingsError(f"cannot read {flag} {path}: it is not UTF-8 text") from error

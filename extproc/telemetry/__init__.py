@@ -1,0 +1,1 @@
+"""What the picker says about itself: metric instruments, health checks and logs."""

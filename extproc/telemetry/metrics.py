@@ -1,0 +1,38 @@
+"""Prometheus instruments. No label takes its value from a client, so the number of series is bounded by the pool."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from extproc.values import Prompt
+
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = self._counter("requests", "Requests routed, by where their tokens came from.", "token_source")
+        self.refusals = self._counter("refusals", "Requests that the picker answered itself.", "reason")
+        self.fallbacks = self._counter("fallbacks", "Requests routed without their exact tokens.", "reason")
+        self.responses = self._counter("responses", "Routed requests, by how they ended.", "outcome")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens routed.")
+        self.predicted_tokens = self._counter("predicted_cached_tokens", "Prompt tokens that events showed as cached.")
+        self.batches = self._counter("event_batches", "KV event batches applied.")
+        self.event_errors = self._counter("event_errors", "KV events and batches that could not be decoded.")
+        self.gaps = self._counter("event_gaps", "Gaps in an event stream, by how they ended.", "result")
+        self.restarts = self._counter("engine_restarts", "Engine restarts that emptied an endpoint's index.")
+        self.pick_seconds = Histogram(
+            "kvpick_pick_seconds",
+            "Time from a whole request to its endpoint.",
+            buckets=_SECONDS,
+            registry=self.registry,
+        )
+
+    def picked(self, prompt: Prompt, cached: float, seconds: float) -> None:
+        self.requests.labels(prompt.source).inc()
+        self.prompt_tokens.inc(prompt.length)
+        self.predicted_tokens.inc(cached)
+        self.pick_seconds.observe(seconds)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"kvpick_{name}", meaning, labels, registry=self.registry)

@@ -1,0 +1,142 @@
+"""The few value types that cross package boundaries. Nothing here does I/O or makes a decision."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.uint32]
+Words = NDArray[np.uint64]
+Floats = NDArray[np.float64]
+Slots = NDArray[np.intp]
+Clock = Callable[[], float]
+TokenSource = Literal["given", "local", "engine", "approximate", "none"]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A model server as membership describes it. A different value means a different engine and an empty cache."""
+
+    host: str
+    port: int
+    events_port: int | None = None
+    replay_port: int | None = None
+    uid: str = ""
+    rank: int = 0
+
+
+@dataclass(slots=True)
+class EngineFacts:
+    """What an engine has told us about itself. None and empty mean unknown."""
+
+    publishes: bool = False
+    models: frozenset[str] = frozenset()
+    adapters: frozenset[str] = frozenset()
+
+
+class Endpoint:
+    """One stay of a member in the pool. It compares by identity, so a late release cannot touch a successor."""
+
+    __slots__ = ("address", "facts", "member", "slot")
+
+    def __init__(self, member: Member, slot: int) -> None:
+        self.member = member
+        self.slot = slot  # Its position in every per-endpoint array.
+        self.address = join_address(member.host, member.port)
+        self.facts = EngineFacts()
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.address})"
+
+
+@dataclass(slots=True)
+class Request:
+    path: str
+    body: bytes = b""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    subset: frozenset[str] | None = None
+    patience: float | None = None  # Seconds until the gateway gives up on our answer, where it has a limit.
+
+
+@dataclass(slots=True)
+class Prompt:
+    """The token ids of a request: one sequence for each prompt of a batch, and none when they are unknown."""
+
+    source: TokenSource
+    sequences: Sequence[Tokens]
+    length: int
+    model: str | None = None
+    salt: str | None = None
+    reads_cache: bool = True
+
+
+class Chain:
+    """The keyed hash chain of one prompt. Equal keys at a position mean equal prompts up to there."""
+
+    __slots__ = ("block_size", "keys", "packed", "reusable", "states", "tokens")
+
+    def __init__(self, states: Words, block_size: int, tokens: int) -> None:
+        self.states = states
+        self.block_size = block_size
+        self.tokens = tokens
+        self.packed = keys_of(states).tobytes()
+        self.keys = memoryview(self.packed).cast("Q")
+        # An engine always computes the last token, so a block that ends the prompt is never a hit.
+        self.reusable = min(len(states), max(tokens - 1, 0) // block_size)
+
+    def array(self) -> Words:
+        return np.frombuffer(self.packed, np.uint64)
+
+    def shared(self, other: "Chain") -> int:
+        """Tokens in the leading blocks that both prompts have."""
+        ours, theirs = self.keys, other.keys
+        blocks = range(min(len(ours), len(theirs)))
+        return self.block_size * bisect_left(blocks, True, key=lambda i: ours[i] != theirs[i])
+
+
+def keys_of(states: Words) -> Words:
+    """Half of each 128-bit chain state. The low bit is set because zero marks an empty place in a table."""
+    return states[:, 0] | np.uint64(1)
+
+
+class Keys:
+    """A request's chains, made on first use for each block size in the pool."""
+
+    __slots__ = ("_chains", "_make", "count", "exact", "length", "reads_cache")
+
+    def __init__(self, prompt: Prompt, make: Callable[[int], list[Chain]]) -> None:
+        self.count = len(prompt.sequences)
+        self.length = prompt.length
+        self.exact = prompt.source not in ("approximate", "none")
+        self.reads_cache = prompt.reads_cache
+        self._make = make
+        self._chains: dict[int, list[Chain]] = {}
+
+    def at(self, block_size: int) -> list[Chain]:
+        if block_size not in self._chains:
+            self._chains[block_size] = self._make(block_size)
+        return self._chains[block_size]
+
+
+@dataclass(slots=True)
+class Overlap:
+    """Prompt tokens that endpoints need not compute: a row for each prompt, a column for each endpoint slot."""
+
+    cached: Floats  # From events alone.
+    expected: Floats  # With history, offload tiers at their worth, and prompts in flight.
+
+
+class RefusedError(Exception):
+    """The picker answers this request itself."""
+
+    def __init__(self, status: int, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason

@@ -1,0 +1,22 @@
+import pytest
+
+from extproc.prompts.model import Model
+from extproc.sim import write_demo_model
+from tests.support import SMOL
+from tests.support.rig import Rig
+
+
+@pytest.fixture(scope="session")
+def demo_model(tmp_path_factory):
+    return str(write_demo_model(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return Model(SMOL)
+
+
+@pytest.fixture
+async def rig(demo_model):
+    async with Rig(demo_model) as rig:
+        yield rig

@@ -1,0 +1,48 @@
+"""`kvpick` as a process of its own."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+
+from tests.support import until
+from tests.support.rig import ANY_PORTS, Replica
+
+KVPICK = [sys.executable, "-m", "extproc"]
+ANY_PORT_FLAGS = [f"--{name.replace('_', '-')}=0" for name in ANY_PORTS]
+
+
+async def run(*command, stdin=b"", env=None):
+    """Returns the exit status, the output and the errors."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
+    process = await asyncio.create_subprocess_exec(*map(str, command), env=os.environ | (env or {}), **pipes)
+    out, err = await process.communicate(stdin)
+    return process.returncode, out.decode(), err.decode()
+
+
+async def serve(rig, *flags, env=None):
+    """Start `kvpick serve`. The replica's `process` and `log` are there to be looked at."""
+    command = [*KVPICK, "serve", *ANY_PORT_FLAGS, *map(str, flags)]
+    process = await asyncio.create_subprocess_exec(*command, stderr=-1, env=os.environ | (env or {}))
+    log = []
+
+    async def collect():
+        async for line in process.stderr:
+            log.append(line.decode())
+            print(log[-1], end="")
+
+    async def stop():
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+        await collecting
+
+    collecting = asyncio.create_task(collect())
+    rig.push_async_callback(stop)
+    found = await until(lambda: [line for line in log if '"serving"' in line] or collecting.done(), 90)
+    assert found is not True, "".join(log)
+    ports = json.loads(found[0])
+    replica = Replica(rig.session, ports["admin_port"], ports["grpc_port"])
+    replica.process, replica.log, replica.ports = process, log, ports
+    return replica

@@ -1,0 +1,121 @@
+import functools
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+import pytest
+
+from extproc.prompts import apis
+from extproc.prompts.errors import LoadError
+from extproc.prompts.model import Model
+from extproc.prompts.reader import PromptReader
+from extproc.prompts.template import ChatTemplate
+from extproc.prompts.threads import pool_size
+from extproc.telemetry.metrics import Metrics
+from extproc.values import Request
+from tests.support import RECORDINGS, SMOL, recorded
+
+CASES = [case for name in ("tokenize-cases.jsonl", "tokenize-models.jsonl") for case in recorded(name)]
+CASES = [case for case in CASES if case["path"].endswith("completions")]
+
+
+@functools.cache
+def load(name, template):
+    text = None if template == "default" else (RECORDINGS / f"templates/{template}.jinja").read_text()
+    return Model(str(RECORDINGS / name) if name == "tiny-bos" else name, text, now=lambda: datetime(2026, 12, 25))
+
+
+async def read(model, path, body, **more):
+    metrics = Metrics()
+    raw = body if isinstance(body, bytes) else json.dumps(body).encode()
+    prompt = await PromptReader(model, metrics).read(Request(path, raw, **more))
+    return prompt, [sample.labels["reason"] for sample in metrics.fallbacks.collect()[0].samples[:1]]
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
+async def test_recorded_requests_give_the_recorded_ids(case):
+    model = load(case.get("model", SMOL), case.get("template", "default"))
+    prompt, fallbacks = await read(model, case["path"], case["body"])
+    if expected := case.get("token_ids"):
+        assert [ids.tolist() for ids in prompt.sequences] == (expected if isinstance(expected[0], list) else [expected])
+    else:
+        assert prompt.length >= 1
+        assert fallbacks != ["error"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(b"", b"{", b"[]", b"\xff\xfe", b"[" * 50_000, {}, {"prompt": []}, {"prompt": [[]]}, {"prompt": 5}),
+        *({"prompt": [-1]}, {"prompt": [2**32 - 1]}, {"prompt": [2**70]}, {"prompt": [1.5]}, {"prompt": {"a": 1}}),
+        *({"prompt": "a", "model": 5}, {"prompt": "\ud800"}, {"prompt": ["a"] * 1025}),
+    ],
+    ids=lambda body: str(body)[:30].encode("ascii", "replace").decode(),
+)
+async def test_an_unreadable_body_gives_a_length_and_a_counted_reason(smol, body):
+    prompt, fallbacks = await read(smol, "/v1/completions", body)
+    assert (prompt.source, fallbacks) == ("none", ["invalid-body"])
+
+
+@pytest.mark.parametrize("raw", [b'\xef\xbb\xbf{"prompt": "Hi"}', b'{"prompt": "Hi", "top_p": NaN}'])
+async def test_a_body_that_only_a_lenient_parser_takes_is_still_exact(smol, raw):
+    prompt, _ = await read(smol, "/team/v1/completions?trace=1", raw)
+    assert prompt.sequences[0].tolist() == smol.encoder.encode("Hi").tolist()
+
+
+async def test_a_large_prompt_is_read_off_the_loop_and_given_up_at_the_deadline(smol, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(apis, "tokenize", lambda *_: release.wait(30))
+    prompt, fallbacks = await read(smol, "/v1/completions", {"prompt": "word " * 50_000}, patience=0.01)
+    release.set()
+    assert (prompt.source, fallbacks) == ("none", ["deadline"])
+
+
+def test_many_threads_share_one_tokenizer(smol):
+    api = apis.find_api("/v1/chat/completions")
+    bodies = [{"messages": [{"role": "user", "content": f"Pier {n} opens  at {n * 7}. " * 200}]} for n in range(64)]
+
+    def tokenize(body):
+        return apis.tokenize(api, body, smol).sequences[0].tolist()
+
+    with ThreadPoolExecutor(32) as threads:
+        assert list(threads.map(tokenize, bodies * 4)) == list(map(tokenize, bodies)) * 4
+
+
+@pytest.mark.parametrize(
+    ("cores", "quota", "threads"),
+    [(8, "max 100000", 7), (8, "400000 100000", 3), (8, "50000 100000", 1), (1, None, 1), (200, None, 64)],
+)
+def test_the_thread_pool_leaves_one_core_of_the_quota_free(tmp_path, monkeypatch, cores, quota, threads):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    if quota:
+        (tmp_path / "cpu.max").write_text(quota)
+    assert pool_size(tmp_path) == threads
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", False),
+        ("{% set a = messages[1:] %}{% for m in a %}{% for p in m['content']|list %}{% endfor %}{% endfor %}", True),
+        (
+            "{% macro f(c) %}{% for p in c %}{% endfor %}{% endmacro %}"
+            "{% for m in messages %}{{ f(m.content) }}{% endfor %}",
+            True,
+        ),
+        ("{% macro f(content) %}{% for p in content %}{% endfor %}{% endmacro %}", False),
+        ("{% for p in content %}{% endfor %}", True),
+    ],
+)
+def test_content_format_is_read_from_the_template(text, parts):
+    assert ChatTemplate(text).wants_parts is parts
+
+
+def test_load_errors_name_their_cause(tmp_path):
+    with pytest.raises(LoadError, match=r"has no tokenizer\.json"):
+        Model(str(tmp_path))
+    with pytest.raises(LoadError, match="no folder"):
+        Model(str(tmp_path / "absent"))
+    with pytest.raises(LoadError, match="line 2"):
+        Model(str(RECORDINGS / "tiny-bos"), "\n{% if %}")
