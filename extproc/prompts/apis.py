@@ -84,7 +84,7 @@ def _from_texts(body: Json, model: Model, texts: list[Any], special: bool) -> Pr
     if not all(isinstance(text, str) and text for text in texts):
         raise invalid("a prompt is empty, or texts and token ids are mixed")
     encoder = model.encoder
-    sequences = [encoder.encode(text) for text in texts]
+    sequences = [encoder.encode(text, body.get("cache_salt")) for text in texts]
     if body.get("add_special_tokens", special) and (added := len(encoder.before) + len(encoder.after)):
         # The tokenizer truncates around its special tokens. Given a side, the engine truncates afterwards instead.
         if body.get("truncation_side") is None:

@@ -70,7 +70,7 @@ class Client:
         self.session, self.url = session, f"http://{address}"
 
     def open(self, path, body=None, **options):
-        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        data = aiohttp.JsonPayload(body) if isinstance(body, dict) else body
         return self.session.request("GET" if body is None else "POST", self.url + path, data=data, **options)
 
     async def send(self, path, body=None, **options):
