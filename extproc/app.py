@@ -32,6 +32,7 @@ from extproc.values import Member
 
 log = structlog.get_logger()
 _MAINTAIN_SECONDS = 1.0
+_DRAIN_DELAY_SECONDS = 5.0
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -59,18 +60,19 @@ class App:
         await self._stack.aclose()
 
     async def drain(self) -> None:
-        """Fail readiness, take no new requests, and let the running ones end."""
+        """Fail readiness, go on serving until the gateway has heard of that, then let running requests end."""
         self._draining = True
         await self._update_readiness()
+        delay = self.settings.drain_delay
+        await asyncio.sleep(_DRAIN_DELAY_SECONDS * bool(self.settings.pool_name) if delay is None else delay)
         await self.gateway.drain(self.settings.drain_timeout)
 
     async def _start(self) -> None:
         settings, stack = self.settings, self._stack
-        self._engines = Engines(settings, self.fleet, self.metrics)
+        self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
         stack.push_async_callback(self._engines.close)
-        members = StaticPool(settings, self.checks, self._set_members)
-        await members.start()
-        self._keep_running(members.run, "membership")
+        self.state = State(self.fleet, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
+        await self._follow_pool()
 
         prompts = PromptReader(await asyncio.to_thread(self._load_model), self.metrics)
         stack.callback(prompts.close)
@@ -86,12 +88,28 @@ class App:
             await self.envoy.start()
             stack.push_async_callback(self.envoy.stop)
 
-        self.state = State(self.fleet, self.checks, lambda: self._ready, self._engines.sequence)
         self.admin = Admin(settings, picker, self.state, self.metrics)
         stack.push_async_callback(self.admin.stop)
         await self.admin.start()
         await self._update_readiness()
         self._keep_running(self._maintain, "maintenance")
+
+    async def _follow_pool(self) -> None:
+        settings = self.settings
+        if not settings.pool_name:
+            static = StaticPool(settings, self.checks, self._set_members)
+            await static.start()
+            self._keep_running(static.run, "membership")
+            return
+        # Imported here, since the Kubernetes libraries take seconds to load.
+        from extproc.cluster.operator import Operator
+        from extproc.cluster.status import StatusWriter
+
+        operator = Operator(settings, self.checks, self._set_members)
+        self._keep_running(operator.run, "membership")
+        if settings.prefix_index:
+            writer = StatusWriter(operator.api, settings.prefix_index, self.state.json, self.checks)
+            self._keep_running(writer.run, "status")
 
     def _load_model(self) -> Model | None:
         settings = self.settings

@@ -14,7 +14,7 @@ from extproc.index.prefixes import Index
 from extproc.routing.account import Part
 from extproc.routing.cost import Chooser
 from extproc.routing.failures import Failures
-from extproc.routing.ledger import Booking, Ledger
+from extproc.routing.ledger import MAX_PARTS, Booking, Ledger
 from extproc.routing.pool import Pool
 from extproc.values import Chain, Clock, Endpoint, Keys, Member, Overlap, Prompt
 
@@ -87,11 +87,13 @@ class Fleet:
         size, slot = self.index[endpoint].block_size, endpoint.slot
         parts = [
             Part(endpoint, chain, keys.exact, int(overlap.cached[row, slot]) // size, overlap.expected[row, slot])
-            for row, chain in enumerate(keys.at(size))
+            for row, chain in enumerate(keys.at(size)[:MAX_PARTS])
         ]
+        if rest := keys.length - sum(part.chain.tokens for part in parts):
+            keyless = Chain(np.empty((0, 2), np.uint64), size, rest)
+            parts.append(Part(endpoint, keyless, False, 0, overlap.expected[MAX_PARTS:, slot].sum()))
         self.failures.picked(endpoint)
-        keyless = Chain(np.empty((0, 2), np.uint64), size, keys.length)
-        return self.ledger.book(endpoint, parts or [Part(endpoint, keyless, False, 0, 0)])
+        return self.ledger.book(endpoint, parts)
 
     def _remember(self, part: Part) -> None:
         self.index[part.endpoint].remember(part.chain, part.confirmed)

@@ -29,6 +29,7 @@ class Choice:
 class Pick:
     keys: Keys
     booking: Booking
+    kind: int  # Equal for requests that every endpoint should accept or refuse alike.
 
 
 class Picker:
@@ -43,9 +44,10 @@ class Picker:
         choice = self._choose(request, prompt)
         booking = self._fleet.book(choice.endpoint, choice.keys, choice.overlap)
         self._fleet.chooser.picked(choice.costs, choice.position)
-        cached = choice.overlap.cached[:, choice.endpoint.slot].sum()
-        self._metrics.picked(choice.prompt, cached, time.perf_counter() - began)
-        return Pick(choice.keys, booking)
+        overlap, slot = choice.overlap, choice.endpoint.slot
+        cached, expected = overlap.cached[:, slot].sum(), overlap.expected[:, slot].sum()
+        self._metrics.picked(choice.prompt, cached, expected, time.perf_counter() - began)
+        return Pick(choice.keys, booking, hash((request.path, prompt.model, request.headers.get("authorization"))))
 
     async def explain(self, request: Request) -> Choice:
         """What `pick` would do, with nothing booked."""
@@ -53,27 +55,29 @@ class Picker:
 
     def responded(self, pick: Pick, status: int, served_by: str | None) -> None:
         fleet = self._fleet
-        if served_by and (served := fleet.pool.find(served_by)) not in (None, pick.booking.endpoint):
-            assert served is not None
+        served = fleet.pool.find(served_by) if served_by else None
+        if served and served is not pick.booking.endpoint:
             fleet.ledger.release(pick.booking, Outcome.ABORTED)
             pick.booking = fleet.book(served, pick.keys, fleet.overlap(pick.keys))
-        endpoint = pick.booking.endpoint
-        if status < 400:
-            fleet.failures.succeeded(endpoint)
-        elif status < 500 and status != 429:
-            self.finish(pick, Outcome.REJECTED)
-        else:
-            if fleet.pool.find(endpoint.address) is endpoint:
-                fleet.failures.failed(endpoint)
-            self.finish(pick, Outcome.FAILED)
+        if status >= 300:
+            own_fault = fleet.failures.is_own_fault(pick.booking.endpoint, pick.kind, status)
+            self.finish(pick, Outcome.FAILED if own_fault else Outcome.REJECTED)
 
     def first_token(self, pick: Pick) -> None:
-        self._fleet.ledger.start(pick.booking)
+        if pick.booking.outcome is None:
+            self._fleet.ledger.start(pick.booking)
+            self._fleet.failures.succeeded(pick.booking.endpoint, pick.kind)
 
     def finish(self, pick: Pick, outcome: Outcome) -> None:
-        if pick.booking.outcome is None:
-            self._fleet.ledger.release(pick.booking, outcome)
-            self._metrics.responses.labels(outcome.value).inc()
+        fleet, booking = self._fleet, pick.booking
+        if booking.outcome:
+            return
+        fleet.ledger.release(booking, outcome)
+        self._metrics.responses.labels(outcome.value).inc()
+        if outcome is Outcome.FAILED and booking.endpoint in fleet.pool:
+            fleet.failures.failed(booking.endpoint)
+        elif outcome in (Outcome.DONE, Outcome.UNSEEN) and not booking.started:
+            fleet.failures.succeeded(booking.endpoint, pick.kind)
 
     def _choose(self, request: Request, prompt: Prompt) -> Choice:
         candidates = self._fleet.failures.usable(self._fleet.pool.within(request.subset))

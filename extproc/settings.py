@@ -61,6 +61,10 @@ def _flag(default: Any, kind: Callable[[str], Any] | tuple[str, ...], metavar: s
 
 @dataclass(frozen=True)
 class Settings:
+    pool_name: str | None = _flag(None, str, "NAME", "Follow this InferencePool, in-cluster or through KUBECONFIG.")
+    pool_namespace: str | None = _flag(None, str, "NAME", "The pool's namespace. Default: the picker's own.")
+    prefix_index: str | None = _flag(None, str, "NAME", "Report to the status of this PrefixIndex.")
+    resync_interval: float = _flag("10s", duration, "TIME", "How often the pool's pods are listed in full.")
     endpoint: tuple[str, ...] = _flag(
         (), str, "HOST:PORT[,events=PORT][,replay=PORT]", "A model server. Repeat it for a pool without Kubernetes."
     )
@@ -80,7 +84,7 @@ class Settings:
     )
     max_index_memory: int = _flag("1GiB", size, "SIZE", "Past it, the oldest index entries go.")
 
-    bind_address: str | None = _flag(None, str, "IP", "Where to listen. Default: loopback.")
+    bind_address: str | None = _flag(None, str, "IP", "Default: all interfaces with --pool-name, else loopback.")
     grpc_port: int = _flag(9002, port, "PORT", "The ext-proc port.")
     grpc_health_port: int = _flag(9003, port, "PORT", "Plaintext gRPC health.")
     metrics_port: int = _flag(9090, port, "PORT", "Prometheus metrics.")
@@ -93,21 +97,34 @@ class Settings:
     request_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
     response_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
     message_timeout: float = _flag("200ms", duration, "TIME", "How long a BUFFERED gateway waits for our answer.")
+    conformance_headers: bool = _flag(
+        False, bool, "BOOL", "Obey the conformance suite's test headers. They let a client choose its endpoint."
+    )
+    drain_delay: float | None = _flag(
+        None, duration, "TIME", "How long to take new requests after SIGTERM. Default: 5s with --pool-name, else 0."
+    )
     drain_timeout: float = _flag("120s", duration, "TIME", "How long running requests may take to end at shutdown.")
     zap_encoder: str | None = _flag(None, ("json", "console"), "json|console", "Log format. Default: by terminal.")
 
     @property
     def listen_host(self) -> str:
-        return (self.bind_address or "127.0.0.1").strip("[]")
+        return (self.bind_address or (_all_interfaces() if self.pool_name else "127.0.0.1")).strip("[]")
 
     def validate(self) -> None:
-        if not (self.endpoint or self.endpoints_file):
-            raise SettingsError("there is no pool: give --endpoint or --endpoints-file")
+        static = bool(self.endpoint or self.endpoints_file)
+        if not static and not self.pool_name:
+            raise SettingsError("there is no pool: give --endpoint, --endpoints-file or --pool-name")
+        if static and self.pool_name:
+            raise SettingsError("--pool-name cannot be combined with --endpoint or --endpoints-file")
+        if self.prefix_index and not self.pool_name:
+            raise SettingsError("--prefix-index needs --pool-name")
+        if self.resync_interval < 0.1:
+            raise SettingsError("--resync-interval must be at least 100ms")
         if self.proxy_port == 0:
             raise SettingsError("--proxy-port needs a fixed port, not 0")
 
 
-def all_interfaces() -> str:
+def _all_interfaces() -> str:
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
 

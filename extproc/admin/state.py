@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from extproc.fleet import Fleet
 from extproc.telemetry.checks import Checks
+from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
 
 
@@ -16,12 +17,14 @@ from extproc.values import Endpoint
 class State(Collector):
     fleet: Fleet
     checks: Checks
+    metrics: Metrics
     ready: Callable[[], bool]
     sequence: Callable[[Endpoint], int | None]
 
     def json(self) -> dict[str, Any]:
         return {
             "ready": self.ready(),
+            "hit_rate": self.metrics.hit_rate.value,
             "endpoints": [self._endpoint(endpoint) for endpoint in self.fleet.pool],
             "checks": [asdict(check) for check in self.checks.all()],
         }

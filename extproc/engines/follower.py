@@ -9,10 +9,11 @@ import zmq
 
 from extproc.engines import sockets
 from extproc.engines.order import EventOrder
+from extproc.engines.ports import Source
 from extproc.fleet import Fleet
-from extproc.index.events import Batch, decode
+from extproc.index.events import Batch, Lost, decode
 from extproc.telemetry.metrics import Metrics
-from extproc.values import Endpoint, join_address
+from extproc.values import Endpoint
 
 # Small enough steps that a flood of events, or a long replay, never holds up a pick for long.
 _STEP_BYTES = 256 * 1024
@@ -34,20 +35,23 @@ class Follower:
         self._check_run = check_run
         self.order = EventOrder()
         self.subscription: sockets.Subscription | None = None
-        self._replay_address: str | None = None
+        self._source: Source | None = None
         self._checked = 0  # The connection that we last checked the engine's run for.
         self._restarts = 0
         self._news = asyncio.Event()
 
-    def listen(self, events_port: int, replay_port: int | None) -> None:
-        host = self._endpoint.member.host
-        address, replay_address = join_address(host, events_port), replay_port and join_address(host, replay_port)
-        if self._replay_address != (replay_address or None):
-            self._replay_address, self._checked = replay_address or None, 0
-            self._news.set()
-        if not self.subscription or self.subscription.address != address:
+    def listen(self, source: Source | None) -> None:
+        previous, self._source = self._source, source
+        if source == previous:
+            return
+        if not (source and previous and source.events == previous.events):
+            if previous and self.order.sequence is not None:
+                self.order.restart()  # What came from the old address may have been another engine's.
             self.close()
-            self.subscription, self._checked = sockets.Subscription(self._context, address, self._news.set), 0
+            if source:
+                self.subscription = sockets.Subscription(self._context, source.events, self._news.set)
+        self._checked = 0
+        self._news.set()
 
     def running_since(self, started: float) -> None:
         self.order.running_since(started)
@@ -57,7 +61,7 @@ class Follower:
     def close(self) -> None:
         if self.subscription:
             self.subscription.close()
-            self.subscription = None
+            self.subscription, self._endpoint.facts.publishes = None, False
 
     async def run(self) -> None:
         while True:
@@ -99,9 +103,9 @@ class Follower:
             self._metrics.gaps.labels("lost" if lost else "replayed").inc()
 
     async def _replay(self) -> None:
-        while self._replay_address:
+        while self._source and self._source.replay:
             start, restarts = self.order.sequence or 0, self.order.restarts
-            payloads, whole = await sockets.replay(self._context, self._replay_address, start)
+            payloads, whole = await sockets.replay(self._context, self._source.replay, start)
             if not payloads and not whole:
                 return
             batches = []
@@ -120,7 +124,11 @@ class Follower:
                 self._restarts = self.order.restarts
                 self._metrics.restarts.inc()
             events, batches = self.order.release(_STEP_EVENTS)
-            self._fleet.apply(self._endpoint, events)
+            try:
+                self._fleet.apply(self._endpoint, events)
+            except Exception:
+                self._fleet.apply(self._endpoint, [Lost()])
+                raise
             self._metrics.batches.inc(batches)
             await asyncio.sleep(0)
 

@@ -61,7 +61,7 @@ class EventOrder:
         self._notices, self._next = [Cleared()], 0
         if not keep_waiting:
             self._waiting.clear()
-            self._last_live = -1
+        self._last_live = max(self._waiting, default=-1)
 
     def skip_gap(self) -> None:
         if gap := self.gap:

@@ -4,24 +4,27 @@ import contextlib
 
 from extproc.engines import sockets
 from extproc.engines.client import EngineClient
+from extproc.engines.ports import EventPorts
 from extproc.engines.watcher import Watcher
 from extproc.fleet import Fleet
 from extproc.settings import Settings, SettingsError, read_file
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
 
 
 class Engines:
-    def __init__(self, settings: Settings, fleet: Fleet, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, metrics: Metrics, checks: Checks) -> None:
         self._settings, self._fleet, self._metrics = settings, fleet, metrics
         self._key = self._read_key()
         self._client = EngineClient(lambda: self._key)
+        self._ports = EventPorts(settings, checks)
         self._context = sockets.new_context()
         self._watchers: dict[Endpoint, Watcher] = {}
 
     def add(self, endpoint: Endpoint) -> None:
         self._watchers[endpoint] = Watcher(
-            endpoint, self._settings, self._fleet, self._client, self._context, self._metrics
+            endpoint, self._ports, self._fleet, self._client, self._context, self._metrics
         )
 
     def remove(self, endpoint: Endpoint) -> None:

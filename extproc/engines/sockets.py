@@ -34,7 +34,6 @@ class Subscription:
     """Collects messages in `inbox` as they come, and calls `wake` when there is news."""
 
     def __init__(self, context: "zmq.Context[Any]", address: str, wake: Callable[[], None]) -> None:
-        self.address = address
         self.connected = False
         self.connections = 0
         self._inbox: deque[list[bytes]] = deque()

@@ -9,13 +9,12 @@ import zmq
 from extproc.engines import gauges
 from extproc.engines.client import EngineClient, EngineError
 from extproc.engines.follower import Follower
+from extproc.engines.ports import EventPorts
 from extproc.fleet import Fleet
-from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import keep_running
 from extproc.values import Endpoint
 
-USUAL_EVENTS_PORT = 5557
 _SCRAPE_SECONDS = 1.0
 _SCRAPES_PER_SURVEY = 10
 
@@ -24,23 +23,24 @@ class Watcher:
     def __init__(
         self,
         endpoint: Endpoint,
-        settings: Settings,
+        ports: EventPorts,
         fleet: Fleet,
         client: EngineClient,
         context: "zmq.Context[Any]",
         metrics: Metrics,
     ) -> None:
-        self._endpoint, self._settings, self._fleet, self._client = endpoint, settings, fleet, client
+        self._endpoint, self._ports, self._fleet, self._client = endpoint, ports, fleet, client
         self.follower = Follower(endpoint, fleet, context, metrics, self._scrape)
-        self._reported: tuple[int | None, int | None] = (None, None)
         self._refused = False
-        self._listen()
+        if endpoint.member.events_port:
+            self._listen()
         self._tasks = [keep_running(self.follower.run, "events"), keep_running(self._poll, "scrape")]
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         self.follower.close()
+        self._ports.forget(self._endpoint)
 
     async def _poll(self) -> None:
         due = 0
@@ -48,6 +48,7 @@ class Watcher:
             due -= 1
             if due < 0 and await self._survey():
                 due = _SCRAPES_PER_SURVEY
+            self._listen()
             await self._scrape()
             await asyncio.sleep(_SCRAPE_SECONDS)
 
@@ -77,7 +78,7 @@ class Watcher:
             if error.status is None:
                 return False
         with contextlib.suppress(EngineError):
-            self._read_sources(await self._client.json(self._endpoint, "/kv_event_sources"))
+            self._ports.reported(self._endpoint, await self._client.json(self._endpoint, "/kv_event_sources"))
         return True
 
     def _read_models(self, reply: Any) -> None:
@@ -89,23 +90,5 @@ class Watcher:
                 facts.models = models
                 self._fleet.models_changed()
 
-    def _read_sources(self, reply: Any) -> None:
-        with contextlib.suppress(TypeError, LookupError, AttributeError, StopIteration):
-            source = reply.get(str(self._endpoint.member.rank)) or next(iter(reply.values()))
-            self._reported = _port_of(source.get("endpoint")), _port_of(source.get("replay_endpoint"))
-            self._listen()
-
     def _listen(self) -> None:
-        """A port named for the endpoint wins, then the flag's, then the one that the engine reports."""
-        member, settings = self._endpoint.member, self._settings
-        events, replay = (port and port + member.rank for port in (settings.kv_events_port, settings.kv_replay_port))
-        self.follower.listen(
-            member.events_port or events or self._reported[0] or USUAL_EVENTS_PORT + member.rank,
-            member.replay_port or replay or self._reported[1],
-        )
-
-
-def _port_of(address: str | None) -> int | None:
-    """Only the port is taken: the host is always the endpoint's own."""
-    port = (address or "").rpartition(":")[2]
-    return int(port) if (address or "").startswith("tcp://") and port.isdecimal() and int(port) < 65536 else None
+        self.follower.listen(self._ports.choose(self._endpoint))

@@ -12,6 +12,11 @@ from extproc.gateway import messages
 from extproc.routing.ledger import Outcome
 from extproc.values import RefusedError, Request
 
+# The conformance suite's two test headers, and the one that asks its echo server to set a response header.
+_SELECT, _REPORT, _ECHO = "test-epp-endpoint-selection", "x-conformance-test-served-endpoint", "x-echo-set-header"
+# An engine that fails after it has sent its headers can say so only in the stream.
+_STREAMED_ERRORS = (b'data: {"error"', b"event: error")
+
 
 class BodyMode(IntEnum):
     NONE = 0
@@ -28,6 +33,7 @@ class Rules:
     request_mode: int = BodyMode.FULL_DUPLEX_STREAMED
     response_mode: int = BodyMode.FULL_DUPLEX_STREAMED
     buffered_patience: float = 0.15
+    conformance: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +86,10 @@ class Exchange:
         phase, body = self._asked_in, self._request.body
         assert phase is not None, "there is no request to route yet"
         self._request.body = b""  # The response may take minutes.
+        more = {_ECHO: f"{_REPORT}:{address}"} if self._rules.conformance else {}
+        replies = [messages.destination("request_headers" if self._duplex else phase, address, self._forged(), more)]
         if not self._duplex or phase == "request_headers":
-            return [messages.destination(phase, address, self._forged())]
-        replies = [messages.destination("request_headers", address, self._forged())]
+            return replies
         if phase == "request_body":
             return replies + messages.echo(phase, body, last=True)
         return replies + (messages.echo("request_body", body, last=False) if body else []) + [messages.proceed(phase)]
@@ -130,7 +137,9 @@ class Exchange:
             self.outcome = Outcome.UNSEEN
         self._awaits_first_chunk = streams and self._response_mode != BodyMode.BUFFERED
         responded = Responded(_number(headers.get(":status")), messages.read_served(message))
-        return [messages.proceed("response_headers"), responded]
+        report = {_REPORT: responded.served_by} if self._rules.conformance and responded.served_by else None
+        # The news comes first: once the gateway has its answer, it may end the stream before we go on.
+        return [responded, messages.proceed("response_headers", report)]
 
     def _response_body(self, message: Any) -> list[Any]:
         chunk, last = message.body, message.end_of_stream
@@ -140,7 +149,9 @@ class Exchange:
             out = [messages.proceed("response_body")]
         if self._awaits_first_chunk and chunk:
             self._awaits_first_chunk = False
-            out.append(FirstChunk())
+            if chunk.startswith(_STREAMED_ERRORS):
+                return [Responded(500, None), *out]
+            out.insert(0, FirstChunk())
         # Many clients hang up as soon as they read the closing event, before the engine ends the stream.
         if last or chunk.endswith(b"data: [DONE]\n\n"):
             self.outcome = Outcome.DONE
@@ -150,6 +161,8 @@ class Exchange:
         self._asked_in = phase
         self._request.body = b"".join(self._chunks)
         self._chunks.clear()
+        if self._rules.conformance and (selected := messages.split_names(self._request.headers.get(_SELECT, ""))):
+            self._request.subset = selected
         return [self._request]
 
     def _forged(self) -> list[str]:

@@ -31,7 +31,10 @@ def read_subset(message: Any) -> frozenset[str] | None:
     """The hint may be a list, one string with commas, or a list of such strings."""
     if (hint := _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")) is None:
         return None
-    texts = [hint.string_value, *(item.string_value for item in hint.list_value.values)]
+    return split_names(hint.string_value, *(item.string_value for item in hint.list_value.values))
+
+
+def split_names(*texts: str) -> frozenset[str]:
     return frozenset(name.strip() for text in texts for name in text.split(",")) - {""}
 
 
@@ -51,9 +54,10 @@ def proceed(phase: str, headers: Mapping[str, str] | None = None, remove: Iterab
     return reply
 
 
-def destination(phase: str, address: str, remove: Iterable[str]) -> Any:
+def destination(phase: str, address: str, remove: Iterable[str], more: Mapping[str, str] | None = None) -> Any:
     """Gateways differ in which they read, so the address goes in both a header and the metadata."""
-    reply = proceed(phase, {DESTINATION: address}, [name for name in remove if name != DESTINATION])
+    headers = {DESTINATION: address, **(more or {})}
+    reply = proceed(phase, headers, [name for name in remove if name not in headers])
     getattr(reply, phase).response.clear_route_cache = True
     reply.dynamic_metadata.fields["envoy.lb"].struct_value.fields[DESTINATION].string_value = address
     return reply

@@ -40,6 +40,7 @@ class Gateway:
             BodyMode[settings.request_body_mode],
             BodyMode[settings.response_body_mode],
             0.75 * settings.message_timeout,
+            settings.conformance_headers,
         )
         self.health = Health()
         self._main = grpc.aio.server(handlers=[Processor(picker, rules, metrics).handler()], options=_OPTIONS)

@@ -48,11 +48,12 @@ class Cache:
             if isinstance(event, Cleared):
                 stored.append(self._apply(run))
                 self.trim(0)
+                self._group = None
             elif isinstance(event, Lost):
                 stored.append(self._apply(run))
                 self.blocks.doubt()
                 self._doubted_at = self._clock()
-            elif self._follows(event):
+            elif event.hashes and self._follows(event):
                 run.append(event)
         return np.concatenate([*stored, self._apply(run)])
 

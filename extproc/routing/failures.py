@@ -10,6 +10,7 @@ import numpy as np
 from extproc.values import Clock, Endpoint, Slots
 
 _BENCH_AT = 2.5
+_KINDS_KEPT, _KIND_SECONDS = 1024, 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 
 
@@ -24,6 +25,7 @@ class Failures:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._records: dict[Endpoint, _Record] = {}
+        self._served: dict[int, tuple[Endpoint, float]] = {}
 
     def failing(self) -> list[Endpoint]:
         return [endpoint for endpoint, record in self._records.items() if record.strikes >= _BENCH_AT]
@@ -37,6 +39,13 @@ class Failures:
         rest = slots[~np.isin(slots, benched)] if benched else slots
         return rest if len(rest) else slots
 
+    def is_own_fault(self, endpoint: Endpoint, kind: int, status: int) -> bool:
+        """An unknown model or key is the client's mistake, unless another endpoint has just accepted the same."""
+        if status in (401, 403, 404):
+            other, when = self._served.get(kind, (endpoint, 0.0))
+            return other is not endpoint and self._clock() - when < _KIND_SECONDS
+        return status >= 500 or status == 429
+
     def picked(self, endpoint: Endpoint) -> None:
         if (record := self._records.get(endpoint)) and record.strikes >= _BENCH_AT:
             record.pause = min(2 * record.pause, _LONGEST_PAUSE)
@@ -48,8 +57,12 @@ class Failures:
         if record.strikes >= _BENCH_AT:
             record.until = self._clock() + record.pause
 
-    def succeeded(self, endpoint: Endpoint) -> None:
+    def succeeded(self, endpoint: Endpoint, kind: int) -> None:
         """Strikes fade and do not vanish, so an endpoint that fails every other request is benched too."""
+        self._served.pop(kind, None)
+        self._served[kind] = endpoint, self._clock()
+        if len(self._served) > _KINDS_KEPT:
+            del self._served[next(iter(self._served))]
         if record := self._records.get(endpoint):
             record.strikes *= 0.7
             record.pause, record.until = _FIRST_PAUSE, 0.0

@@ -15,6 +15,7 @@ from extproc.routing.account import Account, Part
 from extproc.values import Chain, Clock, Endpoint, Floats, Keys, Words
 
 LINGER_SECONDS = 2.0
+MAX_PARTS = 16  # Prompts are compared in pairs, so the rest of a large batch is booked by its length alone.
 _MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
 
 
@@ -71,7 +72,7 @@ class Ledger:
     def credit(self, keys: Keys, expected: Floats) -> None:
         """Raise `expected` to what prompts in flight will have put on each endpoint."""
         for block_size, families in self._families.items():
-            for row, chain in zip(expected, keys.at(block_size), strict=True):
+            for row, chain in zip(expected, keys.at(block_size)[:MAX_PARTS], strict=False):
                 if not chain.reusable:
                     continue
                 for part in families.get(chain.keys[0], ()):

@@ -23,6 +23,9 @@ class Pool:
     def __len__(self) -> int:
         return len(self._by_member)
 
+    def __contains__(self, endpoint: Endpoint) -> bool:
+        return self._by_slot.get(endpoint.slot) is endpoint
+
     def __getitem__(self, slot: int) -> Endpoint:
         return self._by_slot[slot]
 

@@ -2,6 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
+from extproc.telemetry.ratio import RecentRatio
 from extproc.values import Prompt
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -11,6 +12,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self.hit_rate = RecentRatio(500)
         self.requests = self._counter("requests", "Requests routed, by where their tokens came from.", "token_source")
         self.refusals = self._counter("refusals", "Requests that the picker answered itself.", "reason")
         self.fallbacks = self._counter("fallbacks", "Requests routed without their exact tokens.", "reason")
@@ -28,10 +30,11 @@ class Metrics:
             registry=self.registry,
         )
 
-    def picked(self, prompt: Prompt, cached: float, seconds: float) -> None:
+    def picked(self, prompt: Prompt, cached: float, expected: float, seconds: float) -> None:
         self.requests.labels(prompt.source).inc()
         self.prompt_tokens.inc(prompt.length)
         self.predicted_tokens.inc(cached)
+        self.hit_rate.add(expected, prompt.length)
         self.pick_seconds.observe(seconds)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:

@@ -36,7 +36,7 @@ async def test_predictions_match_the_engine(rig, config):
 async def test_a_picker_that_starts_late_finds_the_ports_and_replays_what_it_missed(rig):
     (engine,) = await rig.engines(1)
     bodies = [await warm(rig, engine) for _ in range(3)]
-    picker = await rig.picker([engine], endpoint=(f"{engine.address},events={engine.events_port}",))
+    picker = await rig.picker([engine], endpoint=(engine.address,))
     await picker.settled(engine)
     assert await held(picker, engine, bodies) == [True] * 3
 
@@ -118,3 +118,15 @@ async def test_recorded_replays_are_read_with_and_without_a_topic_frame(rig, top
         for frames in replies:
             await router.send_multipart([sender, *(frames if topic else [b"", *frames[2:]])])
         assert await asking == ([(int.from_bytes(frames[2]), frames[3]) for frames in replies[:-1]], True)
+
+
+async def test_two_engines_on_one_host_never_share_an_event_port(rig):
+    a, b = await rig.engines(2, event_sources=False)
+    picker = await rig.picker([], endpoint=(a.address, b.address), kv_events_port=a.events_port)
+
+    async def both_deaf():
+        deaf = not any(each["events_connected"] for each in (await picker.endpoints()).values())
+        return deaf and "events=PORT" in (await picker.failing()).get("event-ports", "")
+
+    await until(both_deaf)
+    assert await held(picker, b, [await warm(rig, a)]) == [False]

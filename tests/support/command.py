@@ -23,7 +23,7 @@ async def run(*command, stdin=b"", env=None):
 
 async def serve(rig, *flags, env=None):
     """Start `kvpick serve`. The replica's `process` and `log` are there to be looked at."""
-    command = [*KVPICK, "serve", *ANY_PORT_FLAGS, *map(str, flags)]
+    command = [*KVPICK, "serve", *map(str, flags), *ANY_PORT_FLAGS, "--bind-address=127.0.0.1"]
     process = await asyncio.create_subprocess_exec(*command, stderr=-1, env=os.environ | (env or {}))
     log = []
 

@@ -50,6 +50,10 @@ class Cluster:
             self._kubectl("apply", "-f", path).check_returncode()
         self._kubectl("wait", "--for=condition=Established", "crd", "--all").check_returncode()
 
+    async def compact(self, revision):
+        status, _, errors = await run(program("etcdctl"), f"--endpoints={self.etcd}", "compact", revision)
+        assert status == 0, errors
+
     def kubeconfig(self, token, port=None, namespace="default"):
         path = self.folder / f"kubeconfig-{next(_numbers)}"
         server = f"https://127.0.0.1:{port or self.port}"

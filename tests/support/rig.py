@@ -141,7 +141,8 @@ class Rig(contextlib.AsyncExitStack):
         return Client(self.session, engine.address)
 
     async def picker(self, engines, wait=True, **settings):
-        defaults = {"endpoint": tuple(map(spec, engines)), "tokenizer": self.model, "message_timeout": 30, **ANY_PORTS}
+        defaults = {"endpoint": tuple(map(spec, engines)), "tokenizer": self.model, "message_timeout": 30}
+        defaults |= {"bind_address": "127.0.0.1", **ANY_PORTS}
         app = await self.enter_async_context(App(Settings(**defaults | settings)))
         replica = Replica(self.session, app.admin.port, app.gateway.port, app)
         if wait:

@@ -60,6 +60,7 @@ def test_a_replay_shows_a_new_run_that_has_passed_our_sequence_or_not_reached_it
         live(order, 0, 1)
         assert not order.replayed(1, answer)
         assert (released(order), order.sequence) == (["Cleared"], None)
+        assert live(order, 0, run=1) == [0]
 
 
 def test_a_new_start_time_clears_once_even_if_the_events_told_us_first():

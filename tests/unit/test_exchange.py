@@ -132,3 +132,11 @@ def test_a_streamed_response_is_echoed_chunk_by_chunk_and_reports_its_progress()
         assert chunks(talk.body(data, end, "response_body"), "response_body") == [(data, end)]
     assert [type(sign) for sign in talk.signs] == [Responded, FirstChunk]
     assert talk.exchange.outcome is Outcome.DONE
+
+
+def test_a_stream_that_opens_with_an_error_is_a_failure():
+    talk = Talk()
+    talk.begin(end=True)
+    talk.send(response_headers=headers({":status": "200", "content-type": "text/event-stream"}))
+    talk.body(b'data: {"error": {"code": 500}}\n\n', phase="response_body")
+    assert talk.signs[-1] == Responded(500, None)

@@ -200,3 +200,10 @@ async def test_random_events_in_random_batches_agree_with_counting_by_hand(seed)
         prompt = rng.choice(prompts)
         depths = [[bool(each.get(h)) for h in [*hashes_of(prompt), None]].index(False) for each in counts]
         assert await bench.cached(prompt) == [16 * depth for depth in depths]
+
+
+async def test_an_empty_removal_is_harmless_and_a_clear_forgets_the_cache_group():
+    bench, tokens = Bench(1), ids(33)
+    bench.feed(0, stored(ids(16), group_idx=1))
+    bench.feed(0, removed([], group_idx=1), {"type": "AllBlocksCleared"}, stored(tokens))
+    assert await bench.cached(tokens) == [32]

@@ -87,7 +87,7 @@ async def test_without_events_prefill_ends_at_the_first_token_or_decays():
 
 
 @pytest.mark.parametrize("publishes", [True, False])
-@pytest.mark.parametrize("status", [None, 400, 500])
+@pytest.mark.parametrize("status", [None, 307, 400, 500])
 async def test_an_aborted_or_rejected_request_leaves_nothing(publishes, status):
     bench, prompt = Bench(1, publishes=publishes), ids(161)
     pick = await bench.pick(prompt)
@@ -136,7 +136,8 @@ async def test_the_ledger_returns_to_zero_whatever_the_order(seed):
     assert bench.load(0) == [0, 0, 0]
 
 
-async def test_a_failing_endpoint_is_benched_probed_and_taken_back():
+@pytest.mark.parametrize("fault", [503, 429, 404])
+async def test_a_failing_endpoint_is_benched_probed_and_taken_back(fault):
     bench = Bench(2)
 
     async def burst(status):
@@ -146,11 +147,12 @@ async def test_a_failing_endpoint_is_benched_probed_and_taken_back():
             if pick.booking.endpoint is bench.endpoints[0]:
                 taken += 1
                 bench.picker.responded(pick, status, None)
+            bench.picker.first_token(pick)
         return taken
 
-    assert await burst(503) == 3
+    assert await burst(fault) in (3, 4)
     bench.wait(2)
-    assert await burst(503) == 1
+    assert await burst(fault) == 1
     bench.wait(20)
     assert await burst(200) > 25
 
@@ -187,3 +189,17 @@ async def test_subset_hints(subset, ports):
             await bench.picker.pick(hinted)
     else:
         assert {(await bench.picker.pick(hinted)).booking.endpoint.member.port for _ in range(6)} == ports
+
+
+async def test_a_model_that_no_endpoint_knows_benches_none():
+    bench = Bench(2)
+    for _ in range(20):
+        bench.picker.responded(await bench.pick(ids(20), model="unknown"), 404, None)
+    assert bench.fleet.failures.failing() == []
+
+
+async def test_a_large_batch_is_booked_whole_with_few_parts():
+    bench, prefix = Bench(1), ids(32)
+    pick = await bench.pick([prefix + ids(17) for _ in range(1000)])
+    assert len(pick.booking.parts) < 20
+    assert bench.load(0)[1] > 48_000

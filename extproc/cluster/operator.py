@@ -1,0 +1,88 @@
+"""Follows an InferencePool and its pods: by watching, to be quick, and by listing on a timer, to be right.
+
+A watch alone is not enough: a pod that is deleted while the watch is down is never reported.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from extproc.cluster.api import PODS, POOLS, Api, ApiError, Json, Kind
+from extproc.cluster.members import Membership, Pod, selector
+from extproc.cluster.watch import Watch
+from extproc.settings import Settings
+from extproc.telemetry.checks import Checks
+from extproc.values import Member
+
+_RETRY_SECONDS = 2.0
+
+
+class Operator:
+    def __init__(self, settings: Settings, checks: Checks, on_members: Callable[[list[Member]], None]) -> None:
+        assert settings.pool_name
+        self.api = Api(settings.pool_namespace)
+        self._name, self._interval = settings.pool_name, settings.resync_interval
+        self._checks, self._on_members = checks, on_members
+        self._membership = Membership()
+        self._members: list[Member] | None = None
+        self._watch: Watch | None = None
+        self._due = asyncio.Event()
+        checks.report("membership", None)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._due.clear()
+                try:
+                    problem, pause = await self._reconcile(), self._interval
+                    await self._keep_watching()
+                except ApiError as error:
+                    kept = " The last known members stay in use." if self._members else ""
+                    problem, pause = f"{error}{kept}", min(self._interval, _RETRY_SECONDS)
+                self._checks.report("membership", problem)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._due.wait()
+        finally:
+            if self._watch:
+                self._watch.stop()
+                self._watch = None
+
+    async def _reconcile(self) -> str | None:
+        """Returns what is wrong with the pool, if anything."""
+        pools = (await self.api.list(POOLS, self._name))["items"]
+        pool = next((each for each in pools if not each["metadata"].get("deletionTimestamp")), None)
+        self._membership.begin_listing()
+        self._membership.replace(pool, await self.api.pods(selector(pool)) if pool else None)
+        if pool is None:
+            if self._members is not None:  # Before it has ever had a pool, a replica is not ready.
+                self._publish()
+            where = f"{self._name} in namespace {self.api.namespace}"
+            return f"There is no InferencePool {where}. Create it, or mend --pool-name."
+        self._publish()
+        if not self._members:
+            labels = ",".join(map("=".join, selector(pool).items()))
+            return f"No ready pod has the labels {labels}. Start the model servers, or mend the pool's selector."
+        return None
+
+    async def _keep_watching(self) -> None:
+        """Only after a list has worked, since kopf looks for the CRD once, as it starts."""
+        if not (self._watch and self._watch.running):
+            for kind in (POOLS, PODS):
+                await self.api.require("watch", kind)
+            self._watch = Watch(self.api, (POOLS, PODS), self._on_event)
+
+    def _on_event(self, kind: Kind, body: Json, deleted: bool) -> None:
+        if kind == PODS:
+            self._membership.observe(Pod.read(body, deleted))
+            if (before := self._members) is not None:
+                self._publish()
+                if bool(before) != bool(self._members):
+                    self._due.set()
+        elif body["metadata"]["name"] == self._name:
+            self._due.set()  # A new selector may match pods that we have not kept.
+
+    def _publish(self) -> None:
+        if (members := self._membership.members()) != self._members:
+            self._members = members
+            self._on_members(members)

@@ -1,0 +1,68 @@
+"""Where each endpoint's events are to be had.
+
+A port named for the endpoint wins, then the flag's, then the one that the engine reports, then the usual one. Engines
+that share a host may come out with the same port, and listening to it for both would credit one's cache to the other.
+"""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from extproc.settings import Settings
+from extproc.telemetry.checks import Checks
+from extproc.values import Endpoint, join_address
+
+USUAL_EVENTS_PORT = 5557
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    events: str
+    replay: str | None
+
+
+class EventPorts:
+    def __init__(self, settings: Settings, checks: Checks) -> None:
+        self._settings, self._checks = settings, checks
+        self._reported: dict[Endpoint, tuple[int | None, int | None]] = {}
+        self._claims: dict[str, set[Endpoint]] = {}
+        self._claimed: dict[Endpoint, str] = {}
+
+    def reported(self, endpoint: Endpoint, sources: Any) -> None:
+        """Take vLLM's answer to /kv_event_sources, which has an entry for each data-parallel rank."""
+        with contextlib.suppress(TypeError, AttributeError):
+            source: Any = sources.get(str(endpoint.member.rank)) or next(iter(sources.values()), {})
+            self._reported[endpoint] = _port_of(source.get("endpoint")), _port_of(source.get("replay_endpoint"))
+
+    def choose(self, endpoint: Endpoint) -> Source | None:
+        member, settings = endpoint.member, self._settings
+        flags = [port and port + member.rank for port in (settings.kv_events_port, settings.kv_replay_port)]
+        reported = self._reported.get(endpoint, (USUAL_EVENTS_PORT + member.rank, None))
+        events, replay = member.events_port or flags[0] or reported[0], member.replay_port or flags[1] or reported[1]
+        self._withdraw(endpoint)
+        if not events:
+            return None
+        address = self._claimed[endpoint] = join_address(member.host, events)
+        self._claims.setdefault(address, set()).add(endpoint)
+        contested = len(self._claims[address]) > 1 and not member.events_port
+        problem = (
+            f"Another endpoint may also publish at {address}. Give each its own port, as in HOST:PORT,events=PORT."
+        )
+        self._checks.report("event-ports", problem if contested else None, endpoint.address)
+        return None if contested else Source(address, join_address(member.host, replay) if replay else None)
+
+    def forget(self, endpoint: Endpoint) -> None:
+        self._withdraw(endpoint)
+        self._reported.pop(endpoint, None)
+
+    def _withdraw(self, endpoint: Endpoint) -> None:
+        if address := self._claimed.pop(endpoint, None):
+            self._claims[address].discard(endpoint)
+            if not self._claims[address]:
+                del self._claims[address]
+
+
+def _port_of(address: str | None) -> int | None:
+    """Only the port is taken: the host is always the endpoint's own."""
+    port = (address or "").rpartition(":")[2]
+    return int(port) if (address or "").startswith("tcp://") and port.isdecimal() and int(port) < 65536 else None
