@@ -1,0 +1,124 @@
+{{- define "kvpick.envoyContainer" -}}
+name: envoy
+image: {{ quote .Values.standalone.image }}
+# A native sidecar: the kubelet stops it only after the picker has drained and exited.
+restartPolicy: Always
+command: [envoy]
+# By default Envoy starts a worker for each core of the node.
+args: [--config-path, /etc/envoy/envoy.yaml, --concurrency, "2", --disable-hot-restart, --log-level, warn]
+ports:
+  - {name: http, containerPort: 8080}
+startupProbe:
+  tcpSocket: {port: http}
+  periodSeconds: 1
+  failureThreshold: 60
+readinessProbe:
+  tcpSocket: {port: http}
+lifecycle:
+  preStop:
+    exec:
+      # Envoy drops its connections at SIGTERM. So first have it close each after its next response, which moves
+      # clients to other pods, and wait until none is left. The image has bash but no HTTP client.
+      command:
+        - bash
+        - -c
+        - |
+          admin() {
+            exec 3<>/dev/tcp/127.0.0.1/9901 &&
+              printf '%s HTTP/1.1\r\nhost: admin\r\nconnection: close\r\n\r\n' "$1" >&3 && cat <&3
+          }
+          admin 'POST /healthcheck/fail'
+          while [[ $(admin 'GET /stats?filter=http.kvpick.downstream_cx_active') =~ active:\ [1-9] ]]; do
+            sleep 1
+          done
+resources: {{ toJson .Values.standalone.resources }}
+securityContext:
+  runAsUser: 101  # The image starts as root unless told otherwise.
+  {{- include "kvpick.containerSecurity" . | nindent 2 }}
+volumeMounts:
+  - {name: envoy, mountPath: /etc/envoy, readOnly: true}
+{{- end }}
+
+{{- define "kvpick.envoyConfig" -}}
+{{- $type := "type.googleapis.com/envoy.extensions" -}}
+{{- $limits := "{thresholds: [{max_connections: 40000, max_pending_requests: 40000, max_requests: 40000}]}" -}}
+{{- $address := .Values.standalone.bindAddress -}}
+admin:
+  address:
+    socket_address: {address: 127.0.0.1, port_value: 9901}
+static_resources:
+  listeners:
+    - name: front
+      address:
+        socket_address: {address: {{ quote $address }}, port_value: 8080, ipv4_compat: {{ eq $address "::" }}}
+      filter_chains:
+        - filters:
+            - name: http
+              typed_config:
+                "@type": {{ $type }}.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: kvpick
+                # An answer that is not streamed is silent until it is complete.
+                stream_idle_timeout: {{ int .Values.requestTimeoutSeconds }}s
+                common_http_protocol_options: {idle_timeout: {{ include "kvpick.idleSeconds" . }}s}
+                route_config:
+                  virtual_hosts:
+                    - name: all
+                      domains: ["*"]
+                      routes:
+                        - match: {prefix: /}
+                          route: {cluster: engines, timeout: {{ int .Values.requestTimeoutSeconds }}s}
+                http_filters:
+                  # Envoy dials whatever this header names, so only the picker may set it.
+                  - name: drop_destination
+                    typed_config:
+                      "@type": {{ $type }}.filters.http.header_mutation.v3.HeaderMutation
+                      mutations:
+                        request_mutations: [{remove: x-gateway-destination-endpoint}]
+                  - name: ext_proc
+                    typed_config:
+                      "@type": {{ $type }}.filters.http.ext_proc.v3.ExternalProcessor
+                      grpc_service:
+                        envoy_grpc: {cluster_name: picker}
+                      # No token crosses the picker, and asking for trailers tells it when the response has ended.
+                      processing_mode:
+                        request_body_mode: FULL_DUPLEX_STREAMED
+                        request_trailer_mode: SEND
+                        response_body_mode: NONE
+                        response_trailer_mode: SEND
+                      message_timeout: 60s
+                  - name: router
+                    typed_config:
+                      "@type": {{ $type }}.filters.http.router.v3.Router
+  clusters:
+    - name: picker
+      circuit_breakers: {{ $limits }}
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": {{ $type }}.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http2_protocol_options: {}}
+      {{- if .Values.tls.enabled }}
+      transport_socket:
+        name: tls
+        typed_config:
+          "@type": {{ $type }}.transport_sockets.tls.v3.UpstreamTlsContext
+          common_tls_context: {alpn_protocols: [h2]}
+      {{- end }}
+      load_assignment:
+        cluster_name: picker
+        endpoints:
+          - lb_endpoints:
+              - endpoint:
+                  address:
+                    socket_address: {address: 127.0.0.1, port_value: 9002}
+    - name: engines
+      type: ORIGINAL_DST
+      lb_policy: CLUSTER_PROVIDED
+      original_dst_lb_config: {use_http_header: true, http_header_name: x-gateway-destination-endpoint}
+      circuit_breakers: {{ $limits }}
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": {{ $type }}.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http_protocol_options: {}}
+          # Shorter than vLLM's five seconds, so that no request is sent on a connection that it is closing.
+          common_http_protocol_options: {idle_timeout: 4s}
+{{- end }}

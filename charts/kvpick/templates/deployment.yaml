@@ -1,0 +1,122 @@
+{{- include "kvpick.check" . -}}
+{{- $v := .Values -}}
+{{- $standalone := eq $v.provider "standalone" -}}
+{{- $selector := include "kvpick.pickerSelector" . | fromYaml -}}
+{{- $annotations := dict "kubectl.kubernetes.io/default-container" "picker" -}}
+{{- if $standalone -}}
+{{- /* Envoy reads its file once, so a changed one must replace the pods. */ -}}
+{{- $_ := set $annotations "checksum/envoy" (include "kvpick.envoyConfig" . | sha256sum) -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+{{ include "kvpick.metadata" (dict "root" .) }}
+spec:
+  {{- if not $v.autoscaling.enabled }}
+  replicas: {{ int $v.replicas }}
+  {{- end }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- toYaml $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge $selector ($v.podLabels | default dict) | toYaml | nindent 8 }}
+      annotations: {{- merge $annotations ($v.podAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "kvpick.name" . }}
+      # A Service named kvpick-proxy would set KVPICK_PROXY_PORT, which the picker reads as a flag.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add (include "kvpick.drainDelay" .) $v.shutdown.timeoutSeconds 10 }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" }}
+      {{- with get $v $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      {{- if $standalone }}
+      initContainers:
+        - {{ include "kvpick.envoyContainer" . | indent 10 | trim }}
+      {{- end }}
+      containers:
+        - name: picker
+          image: {{ printf "%s:%s" $v.image.repository ($v.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ $v.image.pullPolicy }}
+          args: {{- include "kvpick.args" . | nindent 12 }}
+          env:
+            {{- $own := list (dict "name" "HF_HOME" "value" "/var/cache/huggingface") }}
+            {{- with $v.tokenizer.hubTokenSecret }}{{ if .name }}
+            {{- $own = append $own (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" .)) }}
+            {{- end }}{{ end }}
+            {{- /* Server-side apply refuses a name that appears twice, so the user's replaces ours. */}}
+            {{- $given := dict }}
+            {{- range $v.env }}{{ $_ := set $given .name true }}{{ end }}
+            {{- range $own }}{{ if not (hasKey $given .name) }}
+            - {{ toJson . }}
+            {{- end }}{{ end }}
+            {{- range $v.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: grpc-ext-proc, containerPort: 9002}
+            - {name: grpc-health, containerPort: 9003}
+            - {name: http-metrics, containerPort: 9090}
+          # Nothing listens until the tokenizer has been downloaded. This allows ten minutes for it.
+          startupProbe:
+            grpc: {port: 9003, service: liveness}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 300
+          # Patient, since a restart cuts every running response and a busy picker answers late.
+          livenessProbe:
+            grpc: {port: 9003, service: liveness}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            grpc: {port: 9003, service: readiness}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          # A picker that cannot start says why in its last line, and `kubectl describe` then shows it.
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{ toJson $v.resources }}
+          securityContext: {{- include "kvpick.containerSecurity" . | nindent 12 }}
+          # No subPath: the kubelet would not update such a mount when its Secret rotates.
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: hub-cache, mountPath: /var/cache/huggingface}
+            {{- if $v.tls.secretName }}
+            - {name: tls, mountPath: /etc/kvpick/tls, readOnly: true}
+            {{- end }}
+            {{- if $v.engineApiKeySecret.name }}
+            - {name: engine-api-key, mountPath: /etc/kvpick/engine, readOnly: true}
+            {{- end }}
+            {{- if $v.tokenizer.volume }}
+            - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
+            {{- end }}
+            {{- range $v.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: hub-cache, emptyDir: {}}
+        {{- with $v.tls.secretName }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with $v.engineApiKeySecret }}{{ if .name }}
+        - name: engine-api-key
+          secret:
+            secretName: {{ quote .name }}
+            items: [{key: {{ quote .key }}, path: api-key}]
+        {{- end }}{{ end }}
+        {{- with $v.tokenizer.volume }}
+        - {{ set (deepCopy .) "name" "tokenizer" | toJson }}
+        {{- end }}
+        {{- if $standalone }}
+        - {name: envoy, configMap: {name: {{ include "kvpick.name" . }}-envoy}}
+        {{- end }}
+        {{- range $v.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}

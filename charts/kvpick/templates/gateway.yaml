@@ -1,0 +1,56 @@
+{{- $v := .Values -}}
+{{- if $v.httpRoute.create }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+{{ include "kvpick.metadata" (dict "root" .) }}
+spec:
+  parentRefs: {{ toJson $v.httpRoute.parentRefs }}
+  {{- with $v.httpRoute.hostnames }}
+  hostnames: {{ toJson . }}
+  {{- end }}
+  rules:
+    - backendRefs:
+        - {{ include "kvpick.poolRef" . }}
+      {{- /* GKE takes its timeout from the backend policy. */}}
+      {{- if ne $v.provider "gke" }}
+      timeouts: {request: {{ int $v.requestTimeoutSeconds }}s}
+      {{- end }}
+{{- end }}
+{{- if eq $v.provider "gke" }}
+---
+apiVersion: networking.gke.io/v1
+kind: HealthCheckPolicy
+{{ include "kvpick.metadata" (dict "root" .) }}
+spec:
+  targetRef: {{ include "kvpick.poolRef" . }}
+  default:
+    checkIntervalSec: 2
+    timeoutSec: 2
+    config:
+      type: HTTP
+      httpHealthCheck: {port: {{ first $v.pool.targetPorts | int }}, requestPath: /health}
+---
+apiVersion: networking.gke.io/v1
+kind: GCPBackendPolicy
+{{ include "kvpick.metadata" (dict "root" .) }}
+spec:
+  targetRef: {{ include "kvpick.poolRef" . }}
+  default:
+    timeoutSec: {{ int $v.requestTimeoutSeconds }}
+{{- end }}
+{{- /* A plaintext picker needs no rule, and one would override the mesh's automatic mTLS. */}}
+{{- if and (eq $v.provider "istio") $v.tls.enabled }}
+---
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+{{ include "kvpick.metadata" (dict "root" .) }}
+spec:
+  # Istio completes a short name with this namespace and the cluster's own domain.
+  host: {{ include "kvpick.name" . }}
+  trafficPolicy:
+    # Only this port: metrics are plaintext.
+    portLevelSettings:
+      - port: {number: 9002}
+        tls: {mode: SIMPLE, insecureSkipVerify: true}
+{{- end }}

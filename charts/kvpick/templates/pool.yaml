@@ -1,0 +1,26 @@
+{{- $pool := include "kvpick.pool" . -}}
+{{- if .Values.pool.create }}
+---
+apiVersion: inference.networking.k8s.io/v1
+kind: InferencePool
+{{ include "kvpick.metadata" (dict "root" . "name" $pool) }}
+spec:
+  selector:
+    matchLabels: {{ include "kvpick.poolLabels" . }}
+  targetPorts:
+    {{- range .Values.pool.targetPorts }}
+    - number: {{ int . }}
+    {{- end }}
+  endpointPickerRef:
+    name: {{ include "kvpick.name" . }}
+    port: {number: 9002}
+    failureMode: {{ .Values.pool.failureMode }}
+{{- end }}
+{{- if .Values.prefixIndex.create }}
+---
+apiVersion: kvpick.dev/v1alpha1
+kind: PrefixIndex
+{{ include "kvpick.metadata" (dict "root" .) }}
+spec:
+  poolRef: {name: {{ quote $pool }}}
+{{- end }}

@@ -1,0 +1,53 @@
+"""The Helm chart, installed for real, and its picker as a kubelet would start it."""
+
+import base64
+import re
+
+from tests.support import ROOT
+
+CHART = ROOT / "charts/kvpick"
+
+
+async def install(namespace, release, *helm_flags):
+    """Install the release, or upgrade it. Returns Helm's output, which ends with the chart's notes."""
+    return await namespace.helm("upgrade", "--install", release, CHART, *helm_flags)
+
+
+async def installed(namespace, release, kind, component="picker"):
+    """The release's one object of this kind."""
+    labels = f"app.kubernetes.io/instance={release},app.kubernetes.io/component={component}"
+    (found,) = (await namespace.get(kind, f"--selector={labels}"))["items"]
+    return found
+
+
+async def installed_picker(namespace, release):
+    """The picker's arguments after `serve`, its environment and the name of its service account."""
+    deployment = await installed(namespace, release, "deployment")
+    pod = deployment["spec"]["template"]["spec"]
+    (container,) = (each for each in pod["containers"] if each["name"] == "picker")
+    fields = {
+        "metadata.name": deployment["metadata"]["name"] + "-0",
+        "metadata.namespace": namespace.name,
+        "spec.serviceAccountName": pod["serviceAccountName"],
+        "status.podIP": "127.0.0.1",
+    }
+    env = {}
+    for variable in container.get("env", []):
+        match variable.get("valueFrom"):
+            case None:
+                value = _expand(variable.get("value", ""), env)
+            case {"fieldRef": {"fieldPath": path}}:
+                value = fields[path]
+            case {"secretKeyRef": {"name": name, "key": key}}:
+                value = base64.b64decode((await namespace.get("secret", name))["data"][key]).decode()
+            case source:
+                raise NotImplementedError(source)
+        env[variable["name"]] = value
+    command, *args = (_expand(each, env) for each in container["args"])
+    assert command == "serve"
+    return args, env, pod["serviceAccountName"]
+
+
+def _expand(text, env):
+    """`$(NAME)` is replaced if NAME is defined, and `$$` is one dollar sign."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda found: "$" if found[0] == "$$" else env.get(found[1], found[0]), text)
