@@ -14,29 +14,29 @@ startupProbe:
   failureThreshold: 60
 readinessProbe:
   tcpSocket: {port: http}
-lifecycle:
-  preStop:
-    exec:
-      # Envoy drops its connections at SIGTERM. So first have it close each after its next response, which moves
-      # clients to other pods, and wait until none is left. The image has bash but no HTTP client.
-      command:
-        - bash
-        - -c
-        - |
-          admin() {
-            exec 3<>/dev/tcp/127.0.0.1/9901 &&
-              printf '%s HTTP/1.1\r\nhost: admin\r\nconnection: close\r\n\r\n' "$1" >&3 && cat <&3
-          }
-          admin 'POST /healthcheck/fail'
-          while [[ $(admin 'GET /stats?filter=http.kvpick.downstream_cx_active') =~ active:\ [1-9] ]]; do
-            sleep 1
-          done
 resources: {{ toJson .Values.standalone.resources }}
 securityContext:
   runAsUser: 101  # The image starts as root unless told otherwise.
   {{- include "kvpick.containerSecurity" . | nindent 2 }}
 volumeMounts:
   - {name: envoy, mountPath: /etc/envoy, readOnly: true}
+{{- end }}
+
+{{/*
+The picker's preStop hook. A client's open connection still leads to a leaving pod, so the picker must accept requests
+for as long as there is one. This has Envoy close each after its next response, and waits until none is left.
+*/}}
+{{- define "kvpick.awaitClients" -}}
+import http.client, time
+
+def admin(method, path):
+    connection = http.client.HTTPConnection("127.0.0.1", 9901, timeout=10)
+    connection.request(method, path)
+    return connection.getresponse().read()
+
+admin("POST", "/healthcheck/fail")
+while int(admin("GET", "/stats?filter=http.kvpick.downstream_cx_active").split()[-1]):
+    time.sleep(0.5)
 {{- end }}
 
 {{- define "kvpick.envoyConfig" -}}
@@ -59,7 +59,8 @@ static_resources:
                 stat_prefix: kvpick
                 # An answer that is not streamed is silent until it is complete.
                 stream_idle_timeout: {{ int .Values.requestTimeoutSeconds }}s
-                common_http_protocol_options: {idle_timeout: {{ include "kvpick.idleSeconds" . }}s}
+                # An idle connection holds up the pod's shutdown for this long.
+                common_http_protocol_options: {idle_timeout: 60s}
                 route_config:
                   virtual_hosts:
                     - name: all

@@ -50,19 +50,11 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* How long the standalone Envoy keeps a client's idle connection. */}}
-{{- define "kvpick.idleSeconds" -}}20{{- end }}
-
-{{/* A client's idle connection still leads to a leaving sidecar, so its picker accepts until all those have closed. */}}
-{{- define "kvpick.drainDelay" -}}
-{{ add .Values.shutdown.delaySeconds (eq .Values.provider "standalone" | ternary (include "kvpick.idleSeconds" .) 0) }}
-{{- end }}
-
 {{- define "kvpick.args" -}}
 {{- $v := .Values -}}
 {{- $flags := dict "pool-name" (include "kvpick.pool" .) "pool-namespace" .Release.Namespace -}}
 {{- $_ := set $flags "secure-serving" $v.tls.enabled -}}
-{{- $_ = set $flags "drain-delay" (printf "%ss" (include "kvpick.drainDelay" .)) -}}
+{{- $_ = set $flags "drain-delay" (printf "%ds" (int $v.shutdown.delaySeconds)) -}}
 {{- $_ = set $flags "drain-timeout" (printf "%ds" (int $v.shutdown.timeoutSeconds)) -}}
 {{- if $v.prefixIndex.create }}{{ $_ = set $flags "prefix-index" (include "kvpick.name" .) }}{{ end -}}
 {{- if $v.tls.secretName }}{{ $_ = set $flags "cert-path" "/etc/kvpick/tls" }}{{ end -}}

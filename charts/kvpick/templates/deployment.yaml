@@ -27,7 +27,7 @@ spec:
       serviceAccountName: {{ include "kvpick.name" . }}
       # A Service named kvpick-proxy would set KVPICK_PROXY_PORT, which the picker reads as a flag.
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ add (include "kvpick.drainDelay" .) $v.shutdown.timeoutSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $v.shutdown.delaySeconds $v.shutdown.timeoutSeconds 10 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -79,6 +79,12 @@ spec:
             grpc: {port: 9003, service: readiness}
             periodSeconds: 3
             timeoutSeconds: 3
+          {{- if $standalone }}
+          lifecycle:
+            preStop:
+              exec:
+                command: [python3, -c, {{ include "kvpick.awaitClients" . | toJson }}]
+          {{- end }}
           # A picker that cannot start says why in its last line, and `kubectl describe` then shows it.
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{ toJson $v.resources }}
