@@ -1,8 +1,10 @@
 # Every target does its own set-up, inside the checkout.
 PYTHON ?= python3
 BIN := .venv/bin
+IMAGE ?= kvpick:0.1.0
+BUILDER ?= docker
 
-.PHONY: demo test lint format bench pins clean
+.PHONY: demo test lint format bench image pins clean
 
 demo: .venv/.installed
 	$(BIN)/kvpick demo
@@ -22,6 +24,9 @@ format: .venv/.installed
 
 bench: .venv/.installed .tools/.installed
 	$(BIN)/python -m benchmarks.pick_cost
+
+image:
+	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) $(ARGS) --tag $(IMAGE) .
 
 pins: .venv/.installed
 	$(BIN)/pip install --quiet uv

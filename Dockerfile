@@ -1,0 +1,25 @@
+# Any base with python3 3.11 or later, its venv module and glibc. Give a digest for a repeatable build.
+ARG BASE=python:3.13-slim
+
+FROM ${BASE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN python3 -m venv /opt/kvpick
+WORKDIR /src
+# Dependencies first, so that a change to the code does not install them again.
+COPY pyproject.toml constraints.txt ./
+RUN python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+        > requirements.txt \
+    && /opt/kvpick/bin/pip install -c constraints.txt -r requirements.txt
+COPY README.md ./
+COPY extproc extproc
+RUN /opt/kvpick/bin/pip install -c constraints.txt .
+
+FROM ${BASE}
+COPY --from=build /opt/kvpick /opt/kvpick
+# The user has no home of its own, and the hub's client needs somewhere to put a tokenizer.
+ENV PATH=/opt/kvpick/bin:$PATH HF_HOME=/tmp/huggingface PYTHONUNBUFFERED=1
+# A number, since the kubelet cannot tell whether a name is root.
+USER 10001:10001
+EXPOSE 9002 9003 9090
+ENTRYPOINT ["kvpick"]
+CMD ["serve"]
