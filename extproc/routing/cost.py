@@ -59,7 +59,8 @@ class Chooser:
         drawn = np.zeros(len(slots))
         if (idle := requests == 0).any():
             recent = self._drawn[slots[idle]]
-            drawn[idle] = (recent - recent.min()) * _DRAWN_SHARE
+            # At most it cancels the endpoint's lead, so it never decides between endpoints that hold the same.
+            drawn[idle] = np.minimum((recent - recent.min()) * _DRAWN_SHARE, uncached.max() - uncached[idle])
         crowding = np.sqrt((requests + 1) * (tokens + length))
         return Costs(slots, queued, uncached, stall, drawn, crowding, (queued + uncached + stall + drawn) * crowding)
 

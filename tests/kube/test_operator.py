@@ -15,7 +15,7 @@ from tests.support.gateways import by_metadata
 from tests.support.kube import LABELS, Relay
 from tests.support.rig import CHAT, COMPLETIONS, chat, completion, text
 
-POOL = "pool"
+POOL, INDEX = "pool", "pool-kvpick"
 NO_RESYNC = "--resync-interval=1h"  # So that only the watch can have told the picker.
 
 
@@ -45,7 +45,7 @@ class Site:
 @pytest.fixture
 async def site(rig, namespace):
     site = Site(rig, namespace)
-    await install(namespace, POOL, "--set=inferencePool.create=false")
+    await install(namespace, POOL, "--set=pool.create=false")
     await namespace.pool(POOL, site.port)
     return site
 
@@ -249,13 +249,13 @@ async def test_kubectl_shows_the_state_of_routing(rig, namespace, site):
         await front.send(COMPLETIONS, body)
 
     async def shown():
-        header, row = (await namespace.kubectl("get", "prefixindex", POOL)).splitlines()
+        header, row = (await namespace.kubectl("get", "prefixindex", INDEX)).splitlines()
         assert header.split()[:7] == ["NAME", "POOL", "ENDPOINTS", "BLOCKS", "HIT", "RATE", "HEALTHY"]
-        return row.split()[:6] == [POOL, POOL, "1", "4", "49%", "True"]
+        return row.split()[:6] == [INDEX, POOL, "1", "4", "49%", "True"]
 
     await until(shown)
-    assert "Membership" in await namespace.kubectl("describe", "prefixindex", POOL)
-    await namespace.kubectl("delete", "prefixindex", POOL)
+    assert "Membership" in await namespace.kubectl("describe", "prefixindex", INDEX)
+    await namespace.kubectl("delete", "prefixindex", INDEX)
     await failing(picker, "status", "no PrefixIndex")
     await routes_to(picker, front, engine)
 
@@ -267,10 +267,10 @@ async def test_one_replica_writes_the_status_and_another_takes_over(namespace, s
 
     def writer(endpoints):
         state = {"endpoints": [{"blocks": 1}] * endpoints, "hit_rate": None, "checks": [check]}
-        return status.StatusWriter(Api(None), POOL, lambda: state, Checks())
+        return status.StatusWriter(Api(None), INDEX, lambda: state, Checks())
 
     async def written():
-        return (await namespace.get("prefixindex", POOL))["status"]
+        return (await namespace.get("prefixindex", INDEX))["status"]
 
     first, second = writer(1), writer(2)
     await first.step()

@@ -28,7 +28,9 @@ async def test_the_cost_is_the_documented_formula():
 
 
 async def test_ties_are_shared_evenly_at_concurrency_one():
-    bench = Bench(4)
+    bench, opening = Bench(4), ids(100)
+    for _ in range(3):
+        await serve(bench, opening + ids(100))
     assert set(Counter([await serve(bench, ids(20)) for _ in range(40)]).values()) == {10}
 
 
