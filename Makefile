@@ -24,6 +24,7 @@ format: .venv/.installed
 
 bench: .venv/.installed .tools/.installed
 	$(BIN)/python -m benchmarks.pick_cost
+	$(BIN)/python -m benchmarks.sharing
 
 image:
 	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) $(ARGS) --tag $(IMAGE) .

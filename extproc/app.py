@@ -7,7 +7,7 @@ import secrets
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import structlog
 
@@ -17,7 +17,7 @@ from extproc.cluster.static import StaticPool
 from extproc.engines.roster import Engines
 from extproc.fleet import Fleet
 from extproc.gateway.envoy_config import picking_config
-from extproc.gateway.proxy import Envoy
+from extproc.gateway.proxy import Envoy, reachable
 from extproc.gateway.server import Gateway
 from extproc.index.prefixes import Index
 from extproc.picker import Picker
@@ -30,10 +30,13 @@ from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import keep_running
 from extproc.values import Member
 
+if TYPE_CHECKING:
+    from extproc.sharing.replica import Sharing
+
 log = structlog.get_logger()
 _MAINTAIN_SECONDS = 1.0
 _DRAIN_DELAY_SECONDS = 5.0
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_SNAPSHOT_PATIENCE = 4.0
 
 
 class App:
@@ -43,8 +46,10 @@ class App:
         settings.validate()
         self.settings = settings
         self.metrics, self.checks = Metrics(), Checks()
-        self.fleet = Fleet(Index(secrets.token_bytes(32), time.monotonic, settings.max_index_memory), time.monotonic)
+        secret = settings.index_secret.encode() if settings.index_secret else secrets.token_bytes(32)
+        self.fleet = Fleet(Index(secret, time.monotonic, settings.max_index_memory), time.monotonic)
         self.envoy: Envoy | None = None
+        self.sharing: Sharing | None = None
         self._ready = self._draining = False
         self._stack = contextlib.AsyncExitStack()
 
@@ -62,19 +67,22 @@ class App:
     async def drain(self) -> None:
         """Fail readiness, go on serving until the gateway has heard of that, then let running requests end."""
         self._draining = True
-        await self._update_readiness()
+        await self._set_ready(False)
         delay = self.settings.drain_delay
         await asyncio.sleep(_DRAIN_DELAY_SECONDS * bool(self.settings.pool_name) if delay is None else delay)
         await self.gateway.drain(self.settings.drain_timeout)
+        if self.sharing:
+            await self.sharing.part()
 
     async def _start(self) -> None:
         settings, stack = self.settings, self._stack
         self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
         stack.push_async_callback(self._engines.close)
         self.state = State(self.fleet, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
+        model = await asyncio.to_thread(self._load_model)
         await self._follow_pool()
 
-        prompts = PromptReader(await asyncio.to_thread(self._load_model), self.metrics)
+        prompts = PromptReader(model, self.metrics)
         stack.callback(prompts.close)
         picker = Picker(self.fleet, prompts, self.metrics)
         self.gateway = Gateway(settings, picker, self.metrics, self.checks)
@@ -83,7 +91,7 @@ class App:
 
         if settings.proxy_port:
             host = settings.listen_host
-            pickers = [(_LOOPBACK.get(host, host), self.gateway.port)]
+            pickers = [(reachable(host), self.gateway.port)]
             self.envoy = Envoy(picking_config(host, settings.proxy_port, pickers, settings.secure_serving))
             await self.envoy.start()
             stack.push_async_callback(self.envoy.stop)
@@ -91,25 +99,37 @@ class App:
         self.admin = Admin(settings, picker, self.state, self.metrics)
         stack.push_async_callback(self.admin.stop)
         await self.admin.start()
-        await self._update_readiness()
         self._keep_running(self._maintain, "maintenance")
+        stack.callback(asyncio.create_task(self._become_ready()).cancel)
+        await asyncio.sleep(0)
 
     async def _follow_pool(self) -> None:
+        # The Kubernetes and Redis libraries take seconds to load, so they are imported only when needed.
         settings = self.settings
         if not settings.pool_name:
+            self._share("-")
             static = StaticPool(settings, self.checks, self._set_members)
             await static.start()
             self._keep_running(static.run, "membership")
             return
-        # Imported here, since the Kubernetes libraries take seconds to load.
         from extproc.cluster.operator import Operator
         from extproc.cluster.status import StatusWriter
 
         operator = Operator(settings, self.checks, self._set_members)
+        self._share(f"{operator.api.namespace}/{settings.pool_name}")
         self._keep_running(operator.run, "membership")
         if settings.prefix_index:
             writer = StatusWriter(operator.api, settings.prefix_index, self.state.json, self.checks)
             self._keep_running(writer.run, "status")
+
+    def _share(self, pool: str) -> None:
+        if self.settings.redis_url:
+            from extproc.sharing.replica import Sharing
+
+            self.sharing = sharing = Sharing(self.settings, pool, self.fleet, self._engines, self.metrics, self.checks)
+            self._stack.push_async_callback(sharing.close)
+            self._engines.snapshots = sharing.snapshots
+            self.state.replicas = lambda: 1 + len(sharing.channel.bookings.peers)
 
     def _load_model(self) -> Model | None:
         settings = self.settings
@@ -139,13 +159,20 @@ class App:
         while True:
             self.fleet.maintain()
             self._engines.maintain()
-            await self._update_readiness()
             await asyncio.sleep(_MAINTAIN_SECONDS)
 
-    async def _update_readiness(self) -> None:
-        if (ready := self.fleet.pool.known and not self._draining) != self._ready:
-            self._ready = ready
-            await self.gateway.health.set_ready(ready)
+    async def _become_ready(self) -> None:
+        """Once ready, always ready until the drain: trouble later on is for the checks, and must not stop traffic."""
+        while not self.fleet.pool.known:
+            await asyncio.sleep(0.02)
+        deadline = time.monotonic() + _SNAPSHOT_PATIENCE
+        while not self._engines.loaded and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        await self._set_ready(not self._draining)
+
+    async def _set_ready(self, ready: bool) -> None:
+        self._ready = ready
+        await self.gateway.health.set_ready(ready)
 
 
 async def serve(settings: Settings) -> None:

@@ -11,12 +11,13 @@ import numpy as np
 
 from extproc.index.events import Cleared, Event
 from extproc.index.prefixes import Index
+from extproc.index.snapshot import Snapshot
 from extproc.routing.account import Part
-from extproc.routing.cost import Chooser
+from extproc.routing.cost import Chooser, Costs
 from extproc.routing.failures import Failures
 from extproc.routing.ledger import MAX_PARTS, Booking, Ledger
 from extproc.routing.pool import Pool
-from extproc.values import Chain, Clock, Endpoint, Keys, Member, Overlap, Prompt
+from extproc.values import Chain, Clock, Endpoint, Keys, Member, Overlap, Prompt, Slots
 
 
 class Fleet:
@@ -26,7 +27,7 @@ class Fleet:
         self.pool = Pool()
         self.ledger = Ledger(clock, self._remember)
         self.failures = Failures(clock)
-        self.chooser = Chooser(clock, rng or random.Random())
+        self.chooser = Chooser(rng or random.Random())
         self._models: frozenset[str] = frozenset()
 
     def update(self, members: Iterable[Member]) -> tuple[list[Endpoint], list[Endpoint]]:
@@ -59,11 +60,22 @@ class Fleet:
         if any(isinstance(event, Cleared) for event in events):
             self.ledger.drop_ended(endpoint)
 
+    def restore(self, endpoint: Endpoint, snapshot: Snapshot, unix_time: float) -> None:
+        cache = self.index[endpoint]
+        cache.restore(snapshot, unix_time)
+        self.index.changed(endpoint)
+        # The events that would have confirmed prompts in flight may lie inside the snapshot.
+        held = [
+            part.chain.array()[: self.index.resident(endpoint, part.chain)]
+            for part in self.ledger[endpoint].unconfirmed
+        ]
+        if held:
+            self.ledger.confirm(endpoint, np.concatenate(held), cache.block_size)
+
     def maintain(self) -> None:
         """To be called about once a second."""
         self.ledger.expire()
         self.index.maintain()
-        self.chooser.fade()
 
     def keys(self, prompt: Prompt) -> Keys:
         return self.index.keys(prompt, self.adapter(prompt.model))
@@ -82,6 +94,15 @@ class Fleet:
         if not keys.reads_cache:
             overlap.cached[:] = overlap.expected[:] = 0
         return overlap
+
+    def costs(self, keys: Keys, overlap: Overlap, candidates: Slots) -> Costs:
+        prefix = None
+        if keys.count:
+            best = self.pool[candidates[overlap.expected[0, candidates].argmax()]]
+            chain = keys.at(self.index[best].block_size)[0]
+            if blocks := int(overlap.expected[0, best.slot]) // chain.block_size:
+                prefix = chain.keys[min(blocks, len(chain.keys)) - 1]
+        return self.chooser.costs(candidates, keys.length, overlap.expected.sum(axis=0), prefix, self.ledger.load())
 
     def book(self, endpoint: Endpoint, keys: Keys, overlap: Overlap) -> Booking:
         size, slot = self.index[endpoint].block_size, endpoint.slot

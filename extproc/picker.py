@@ -94,6 +94,6 @@ class Picker:
         fleet = self._fleet
         keys = fleet.keys(prompt)
         overlap = fleet.overlap(keys)
-        costs = fleet.chooser.costs(candidates, prompt.length, overlap.expected.sum(axis=0), fleet.ledger.load())
+        costs = fleet.costs(keys, overlap, candidates)
         position = fleet.chooser.cheapest(costs)
         return Choice(prompt, keys, overlap, costs, position, fleet.pool[candidates[position]])

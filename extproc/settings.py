@@ -59,6 +59,10 @@ def _flag(default: Any, kind: Callable[[str], Any] | tuple[str, ...], metavar: s
     return field(default=parsed, metadata={"kind": kind, "metavar": metavar, "help": meaning, "shown": default})
 
 
+def _secret(metavar: str, meaning: str) -> Any:
+    return field(default=None, repr=False, metadata=_flag(None, str, metavar, meaning).metadata)
+
+
 @dataclass(frozen=True)
 class Settings:
     pool_name: str | None = _flag(None, str, "NAME", "Follow this InferencePool, in-cluster or through KUBECONFIG.")
@@ -83,6 +87,10 @@ class Settings:
         None, json_object, "JSON", "The engines' default chat template variables."
     )
     max_index_memory: int = _flag("1GiB", size, "SIZE", "Past it, the oldest index entries go.")
+
+    redis_url: str | None = _secret("URL", "Share the index and load through this Redis or Valkey.")
+    redis_password: str | None = _secret("TEXT", "Its password, if the URL has none.")
+    index_secret: str | None = _secret("TEXT", "At least 16 random characters, the same on every replica.")
 
     bind_address: str | None = _flag(None, str, "IP", "Default: all interfaces with --pool-name, else loopback.")
     grpc_port: int = _flag(9002, port, "PORT", "The ext-proc port.")
@@ -120,6 +128,12 @@ class Settings:
             raise SettingsError("--prefix-index needs --pool-name")
         if self.resync_interval < 0.1:
             raise SettingsError("--resync-interval must be at least 100ms")
+        if self.redis_url and not self.index_secret:
+            raise SettingsError(
+                "--redis-url needs --index-secret: 16 or more random characters, the same on each replica"
+            )
+        if self.index_secret is not None and len(self.index_secret) < 16:
+            raise SettingsError("--index-secret must have at least 16 characters")
         if self.proxy_port == 0:
             raise SettingsError("--proxy-port needs a fixed port, not 0")
 

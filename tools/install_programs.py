@@ -8,8 +8,7 @@ from pathlib import Path
 import rattler
 
 
-async def install(specs: list[str], prefix: Path) -> None:
-    cache = prefix / "cache"
+async def install(specs: list[str], prefix: Path, cache: Path) -> None:
     records = await rattler.solve(
         ["conda-forge"],
         specs,
@@ -20,5 +19,8 @@ async def install(specs: list[str], prefix: Path) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(install(Path(sys.argv[1]).read_text().split(), Path(sys.argv[2]).resolve()))
+    folder = Path(sys.argv[2]).resolve()
+    # Each paragraph of the list gets a prefix of its own, since Valkey and Redis refuse to share one.
+    for number, paragraph in enumerate(Path(sys.argv[1]).read_text().split("\n\n")):
+        asyncio.run(install(paragraph.split(), folder / f"extra-{number}" if number else folder, folder / "cache"))
     os._exit(0)  # The library's threads can crash an interpreter that is shutting down.

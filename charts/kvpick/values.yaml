@@ -37,7 +37,19 @@ tls:
   enabled: true
   secretName: ""  # Holds tls.crt and tls.key. Default: a self-signed pair.
 
-replicas: 1
+# Replicas share their index and their load through Redis. By default the chart runs a small Valkey for them.
+redis:
+  enabled: true  # With false, and no URL, each replica works alone: use one.
+  url: ""  # A server of your own, such as rediss://redis.example.com:6379/0, in place of the bundled one.
+  passwordSecret: {name: "", key: password}  # Default: generated for the bundled server, and none for your own.
+  image: valkey/valkey:9.1.0
+  maxMemory: 384mb  # About 64 bytes for each block of all engines' caches.
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+# Keys the index. Default: generated once, and kept across upgrades. Tools that only render the chart need both Secrets.
+indexSecret: {name: "", key: index-secret}
+
+replicas: 2
 autoscaling:
   enabled: false  # `replicas` becomes the minimum.
   maxReplicas: 4

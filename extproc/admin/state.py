@@ -20,10 +20,12 @@ class State(Collector):
     metrics: Metrics
     ready: Callable[[], bool]
     sequence: Callable[[Endpoint], int | None]
+    replicas: Callable[[], int] = lambda: 1
 
     def json(self) -> dict[str, Any]:
         return {
             "ready": self.ready(),
+            "replicas": self.replicas(),
             "hit_rate": self.metrics.hit_rate.value,
             "endpoints": [self._endpoint(endpoint) for endpoint in self.fleet.pool],
             "checks": [asdict(check) for check in self.checks.all()],
@@ -32,6 +34,7 @@ class State(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         fleet = self.fleet
         yield GaugeMetricFamily("kvpick_ready", "1 while this replica is ready.", self.ready())
+        yield GaugeMetricFamily("kvpick_replicas", "Replicas that this one hears, itself included.", self.replicas())
         yield GaugeMetricFamily("kvpick_endpoints", "Ready endpoints in the pool.", len(fleet.pool))
         yield GaugeMetricFamily("kvpick_index_bytes", "Memory of the index's tables.", fleet.index.nbytes)
         blocks = GaugeMetricFamily("kvpick_index_blocks", "Blocks that events report.", labels=["endpoint"])

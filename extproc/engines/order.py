@@ -5,6 +5,7 @@ engine restarted, or batches are lost for good, it puts a `Cleared` or a `Lost` 
 """
 
 from extproc.index.events import Batch, Cleared, Event, Lost
+from extproc.index.snapshot import Position
 
 
 class EventOrder:
@@ -17,6 +18,16 @@ class EventOrder:
         self._waiting: dict[int, Batch] = {}
         self._notices: list[Event] = []
         self._next = 0
+        self._since = 0
+
+    @property
+    def position(self) -> Position:
+        return Position(self.started, self.sequence, self.stamp, self._since)
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether the index has yet to hear of a restart or a loss, and so does not match `position`."""
+        return bool(self._notices)
 
     @property
     def ready(self) -> bool:
@@ -58,7 +69,7 @@ class EventOrder:
     def restart(self, keep_waiting: bool = False) -> None:
         self.restarts += 1
         self.sequence = self.stamp = self.started = None
-        self._notices, self._next = [Cleared()], 0
+        self._notices, self._next, self._since = [Cleared()], 0, 0
         if not keep_waiting:
             self._waiting.clear()
         self._last_live = max(self._waiting, default=-1)
@@ -67,7 +78,14 @@ class EventOrder:
         if gap := self.gap:
             if self.sequence is not None:
                 self._notices.append(Lost())
-            self._next = gap.stop
+            self._next = self._since = gap.stop
+
+    def resume(self, at: Position, replayed: list[tuple[int, Batch]]) -> None:
+        """Go on from a snapshot."""
+        self.sequence, self.stamp, self._since, self._next = at.sequence, at.stamp, at.since, at.reach + 1
+        waiting, self._waiting = self._waiting, {}
+        for sequence, batch in (*replayed, *waiting.items()):
+            self._add(sequence, batch)
 
     def release(self, limit: int) -> tuple[list[Event], int]:
         """The next events, about `limit` at most, and the number of batches that they came from."""
@@ -76,6 +94,8 @@ class EventOrder:
             events += batch.events
             self.sequence, self.stamp = self._next, batch.stamp
             self._next += 1
+            if self._since and any(isinstance(event, Cleared) for event in batch.events):
+                self._since = 0
         return events, self._next - first
 
     def _add(self, sequence: int, batch: Batch) -> None:

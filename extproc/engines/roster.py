@@ -4,9 +4,11 @@ import contextlib
 
 from extproc.engines import sockets
 from extproc.engines.client import EngineClient
+from extproc.engines.feed import SnapshotSource
 from extproc.engines.ports import EventPorts
 from extproc.engines.watcher import Watcher
 from extproc.fleet import Fleet
+from extproc.index.snapshot import Position
 from extproc.settings import Settings, SettingsError, read_file
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
@@ -21,10 +23,15 @@ class Engines:
         self._ports = EventPorts(settings, checks)
         self._context = sockets.new_context()
         self._watchers: dict[Endpoint, Watcher] = {}
+        self.snapshots: SnapshotSource | None = None
+
+    @property
+    def loaded(self) -> bool:
+        return all(watcher.follower.loaded for watcher in self._watchers.values())
 
     def add(self, endpoint: Endpoint) -> None:
         self._watchers[endpoint] = Watcher(
-            endpoint, self._ports, self._fleet, self._client, self._context, self._metrics
+            endpoint, self._ports, self._fleet, self._client, self._context, self._metrics, self.snapshots
         )
 
     def remove(self, endpoint: Endpoint) -> None:
@@ -32,6 +39,12 @@ class Engines:
 
     def sequence(self, endpoint: Endpoint) -> int | None:
         return self._watchers[endpoint].follower.order.sequence
+
+    def position(self, endpoint: Endpoint) -> Position | None:
+        return self._watchers[endpoint].follower.position
+
+    def seek_snapshot(self, endpoint: Endpoint) -> None:
+        self._watchers[endpoint].follower.seek_snapshot()
 
     def maintain(self) -> None:
         with contextlib.suppress(SettingsError):  # A Secret's file is briefly absent while it rotates.

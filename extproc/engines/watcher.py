@@ -8,6 +8,7 @@ import zmq
 
 from extproc.engines import gauges
 from extproc.engines.client import EngineClient, EngineError
+from extproc.engines.feed import SnapshotSource
 from extproc.engines.follower import Follower
 from extproc.engines.ports import EventPorts
 from extproc.fleet import Fleet
@@ -28,9 +29,10 @@ class Watcher:
         client: EngineClient,
         context: "zmq.Context[Any]",
         metrics: Metrics,
+        snapshots: SnapshotSource | None,
     ) -> None:
         self._endpoint, self._ports, self._fleet, self._client = endpoint, ports, fleet, client
-        self.follower = Follower(endpoint, fleet, context, metrics, self._scrape)
+        self.follower = Follower(endpoint, fleet, context, metrics, snapshots, self._scrape)
         self._refused = False
         if endpoint.member.events_port:
             self._listen()

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from extproc.index.events import Cleared, Event, Lost, Removed, Stored, Tier
 from extproc.index.history import History
 from extproc.index.holders import GPU, Holders
 from extproc.index.keys import Keyer
-from extproc.index.residency import Residency
+from extproc.index.residency import ENTRY, Residency
+from extproc.index.snapshot import Position, Snapshot
 from extproc.values import Chain, Clock, Words
 
 HISTORY_SECONDS = 1800.0
@@ -59,12 +61,28 @@ class Cache:
 
     def remember(self, chain: Chain, first_block: int) -> None:
         keys = chain.array()[first_block:]
-        if self.blocks:
-            keys = keys[self._holders.flags(keys, self._slot) & GPU == 0]
-        self.history.record(keys, self._clock())
-        limit = (self._tokens or _USUAL_CACHE_TOKENS) // self.block_size
-        if len(self.history) > limit * _SLACK:
-            self.history.trim(limit)
+        self.history.record(keys[self._unreported(keys)], self._clock())
+        self._bound_history()
+
+    def snapshot(self, position: Position, unix_time: float) -> Snapshot:
+        (names, entries), (keys, used) = self.blocks.items(), self.history.items()
+        arrays = (names.tobytes(), entries.tobytes(), keys.tobytes(), (self._clock() - used).tobytes())
+        return Snapshot(position, unix_time, self.block_size, self._group, list(self.adapters), *arrays)
+
+    def restore(self, snapshot: Snapshot, unix_time: float) -> None:
+        entries = np.frombuffer(snapshot.entries, ENTRY)
+        self.blocks.restore(np.frombuffer(snapshot.names, np.uint64), entries)
+        self.block_size, self._group, self.adapters = snapshot.block_size, snapshot.group, set(snapshot.adapters)
+        self._doubted_at = self._clock()
+        self.history.trim(0)
+        self.merge_history(snapshot, unix_time)
+
+    def merge_history(self, snapshot: Snapshot, unix_time: float) -> None:
+        keys = np.frombuffer(snapshot.history_keys, np.uint64)
+        used = self._clock() - max(unix_time - snapshot.taken_at, 0) - np.frombuffer(snapshot.history_ages, np.float64)
+        wanted = self._unreported(keys)
+        self.history.merge(keys[wanted], used[wanted])
+        self._bound_history()
 
     def expire(self) -> None:
         before = self._clock() - HISTORY_SECONDS
@@ -77,6 +95,14 @@ class Cache:
         """Keep only the newest `share` of the entries."""
         self.blocks.trim(int(len(self.blocks) * share))
         self.history.trim(int(len(self.history) * share))
+
+    def _unreported(self, keys: Words) -> NDArray[np.bool_]:
+        return np.asarray(self._holders.flags(keys, self._slot) & GPU == 0) if self.blocks else np.ones(len(keys), bool)
+
+    def _bound_history(self) -> None:
+        limit = (self._tokens or _USUAL_CACHE_TOKENS) // self.block_size
+        if len(self.history) > limit * _SLACK:
+            self.history.trim(limit)
 
     def _follows(self, event: Stored | Removed) -> bool:
         """Hybrid models report a block once for each cache group, so we follow one: the first dense one."""

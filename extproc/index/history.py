@@ -13,6 +13,7 @@ class History:
     def __init__(self, slot: int, holders: Holders) -> None:
         self._slot, self._holders = slot, holders
         self._table = Table(np.float64)
+        self.revision = 0
         self._oldest = np.inf  # No entry was last used before this.
 
     def __len__(self) -> int:
@@ -23,6 +24,7 @@ class History:
         return self._table.nbytes
 
     def record(self, keys: Words, now: float) -> None:
+        self.revision += 1
         self.merge(keys, now - _TAIL_FIRST * np.arange(len(keys), dtype=np.float64))
 
     def merge(self, keys: Words, used: Floats) -> None:
@@ -31,6 +33,9 @@ class History:
         self._table.write(keys, places, used, np.ones(len(keys), bool))
         self._holders.assign(keys[places < 0], self._slot, HISTORY, HISTORY)
         self._oldest = used.min(initial=self._oldest)
+
+    def items(self) -> tuple[Words, Floats]:
+        return self._table.items()
 
     def forget(self, keys: Words) -> None:
         if self._table:

@@ -74,6 +74,14 @@ class Residency:
         self._commit(names, places, before, draft.finish())
         return keys_of(draft.states[draft.stored])
 
+    def items(self) -> tuple[Words, NDArray[Any]]:
+        return self._table.items()
+
+    def restore(self, names: Words, entries: NDArray[Any]) -> None:
+        self.trim(0)
+        self._overwrite(names, entries)
+        self._age = int(entries["age"].max(initial=0))
+
     def doubt(self) -> None:
         """Stop vouching for any block, but keep the names, so that later removals and children still resolve."""
         names, entries = self._table.items()

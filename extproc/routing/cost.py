@@ -4,7 +4,7 @@
 
 `queued + uncached` is the wait for the first token. `stall` charges avoidable recomputation once for each request
 that it would hold up; it is zero on an idle endpoint, so a hot prefix spreads. `crowding` grows with the requests on
-the endpoint and the memory they hold. `drawn` matters only between idle endpoints: see `Chooser`.
+the endpoint and the memory they hold. `drawn` applies only to idle endpoints: see `Chooser`.
 """
 
 import random
@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from extproc.values import Clock, Floats, Slots
+from extproc.values import Floats, Slots
 
-_DRAWN_HALF_LIFE = 60.0
+_PREFIXES_KEPT = 4096
 _DRAWN_SHARE = 1 / 32
 
 
@@ -23,6 +23,7 @@ class Costs:
     """Each term for each candidate, in the order of `slots`."""
 
     slots: Slots
+    prefix: int | None
     queued: Floats
     uncached: Floats
     stall: Floats
@@ -34,35 +35,32 @@ class Costs:
 class Chooser:
     """Remembers just enough to be fair when requests come one at a time and every endpoint is idle.
 
-    Ties go to the endpoint picked longest ago. And an endpoint that keeps winning on a shared prefix is charged a
-    small share of the new tokens it has so drawn, until it is worth computing that prefix on another: otherwise every
-    conversation would settle on the first endpoint to cache the system prompt, and the other caches would go unused.
+    Ties go to the endpoint picked longest ago. And a prefix that keeps drawing new work to the endpoints that hold it
+    is charged a small share of that work, until it is worth computing on one more: otherwise every conversation would
+    settle on the first endpoint to cache the system prompt, and the other caches would go unused. A conversation's
+    own prefix draws only its next turn, so it is never moved by this.
     """
 
-    def __init__(self, clock: Clock, rng: random.Random) -> None:
-        self._clock, self._rng = clock, rng
+    def __init__(self, rng: random.Random) -> None:
+        self._rng = rng
         self._turns = np.zeros(0)
         self._turn = 0
-        self._drawn = np.zeros(0)
-        self._faded_at = clock()
+        self._drawn: dict[int | None, float] = {}
 
     def add(self, slot: int) -> None:
-        more = (0, max(slot + 1 - len(self._turns), 0))
-        self._turns, self._drawn = np.pad(self._turns, more), np.pad(self._drawn, more)
+        self._turns = np.pad(self._turns, (0, max(slot + 1 - len(self._turns), 0)))
         self._turns[slot] = -self._rng.random()  # So that replicas do not all rotate in step.
-        self._drawn[slot] = 0
 
-    def costs(self, slots: Slots, length: int, expected: Floats, load: Floats) -> Costs:
+    def costs(self, slots: Slots, length: int, expected: Floats, prefix: int | None, load: Floats) -> Costs:
+        """`prefix` names the longest part of the prompt that any endpoint holds."""
         requests, tokens, queued = load[:, slots]
         uncached = np.maximum(length - expected[slots], 1)
-        stall = (uncached - uncached.min()) * requests
-        drawn = np.zeros(len(slots))
-        if (idle := requests == 0).any():
-            recent = self._drawn[slots[idle]]
-            # At most it cancels the endpoint's lead, so it never decides between endpoints that hold the same.
-            drawn[idle] = np.minimum((recent - recent.min()) * _DRAWN_SHARE, uncached.max() - uncached[idle])
+        avoidable = uncached - uncached.min()
+        stall = avoidable * requests
+        drawn = ((avoidable == 0) & (requests == 0)) * (self._drawn.get(prefix, 0.0) * _DRAWN_SHARE)
         crowding = np.sqrt((requests + 1) * (tokens + length))
-        return Costs(slots, queued, uncached, stall, drawn, crowding, (queued + uncached + stall + drawn) * crowding)
+        total = (queued + uncached + stall + drawn) * crowding
+        return Costs(slots, prefix, queued, uncached, stall, drawn, crowding, total)
 
     def cheapest(self, costs: Costs) -> int:
         """The winner's position among the candidates."""
@@ -70,13 +68,10 @@ class Chooser:
         return int(tied[self._turns[costs.slots[tied]].argmin()])
 
     def picked(self, costs: Costs, position: int) -> None:
-        slot, uncached = costs.slots[position], costs.uncached[position]
         self._turn += 1
-        self._turns[slot] = self._turn
-        if uncached < costs.uncached.max():
-            self._drawn[slot] += uncached
-
-    def fade(self) -> None:
-        now = self._clock()
-        self._drawn *= 0.5 ** ((now - self._faded_at) / _DRAWN_HALF_LIFE)
-        self._faded_at = now
+        self._turns[costs.slots[position]] = self._turn
+        drawn, uncached = self._drawn.pop(costs.prefix, 0.0), costs.uncached[position]
+        if costs.prefix and uncached == costs.uncached.min() < costs.uncached.max():
+            self._drawn[costs.prefix] = drawn + uncached
+            if len(self._drawn) > _PREFIXES_KEPT:
+                del self._drawn[next(iter(self._drawn))]

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import count
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class Outcome(Enum):
 
 @dataclass(slots=True, eq=False)
 class Booking:
+    id: int
+    own: bool  # Or another replica's.
     endpoint: Endpoint
     parts: list[Part]
     booked_at: float
@@ -46,6 +49,8 @@ class Ledger:
         # Unconfirmed prompts by block size and first key, so that a request meets only those it could share with.
         self._families: dict[int, dict[int, dict[Part, None]]] = {}
         self._lingering: deque[tuple[float, Part, Outcome]] = deque()
+        self._ids = count()
+        self.observer: Callable[[Booking], None] | None = None  # Told when one of our own begins, starts or ends.
 
     def __getitem__(self, endpoint: Endpoint) -> Account:
         return self._accounts[endpoint]
@@ -81,7 +86,7 @@ class Ledger:
                         shared = min(chain.shared(part.chain), chain.reusable * block_size)
                         row[part.endpoint.slot] = max(row[part.endpoint.slot], shared)
 
-    def book(self, endpoint: Endpoint, parts: Sequence[Part]) -> Booking:
+    def book(self, endpoint: Endpoint, parts: Sequence[Part], own: bool = True) -> Booking:
         account, now = self._accounts[endpoint], self._clock()
         account.requests += 1
         for part in parts:
@@ -90,7 +95,9 @@ class Ledger:
                 account.unconfirmed[part] = None
                 self._family(part.chain)[part] = None
         self._post(account)
-        return Booking(endpoint, list(parts), now, self._load[2, endpoint.slot])
+        booking = Booking(next(self._ids), own, endpoint, list(parts), now, self._load[2, endpoint.slot])
+        self._tell(booking)
+        return booking
 
     def confirm(self, endpoint: Endpoint, stored: Words, block_size: int) -> None:
         account = self._accounts[endpoint]
@@ -104,6 +111,8 @@ class Ledger:
         if booking.started or booking.outcome or not (account := self._accounts.get(booking.endpoint)):
             return
         booking.started = True
+        if any(part in account.waiting for part in booking.parts):  # Otherwise events have told everyone.
+            self._tell(booking)
         if rate := self._rate(booking):
             account.rate += 0.2 * (rate - account.rate)
         account.waiting = [part for part in account.waiting if part not in booking.parts]
@@ -113,6 +122,7 @@ class Ledger:
         if booking.outcome:
             return
         booking.outcome = outcome
+        self._tell(booking)
         if not (account := self._accounts.get(booking.endpoint)):
             return
         good = outcome in (Outcome.DONE, Outcome.UNSEEN)
@@ -133,8 +143,8 @@ class Ledger:
             if part.endpoint is endpoint:
                 self._settle(self._accounts[endpoint], part)
 
-    def expire(self) -> None:
-        now = self._clock()
+    def expire(self, everything: bool = False) -> None:
+        now = self._clock() + LINGER_SECONDS * everything
         while self._lingering and self._lingering[0][0] <= now:
             _, part, outcome = self._lingering.popleft()
             account = self._accounts.get(part.endpoint)
@@ -145,6 +155,10 @@ class Ledger:
             if outcome is Outcome.DONE or not (part.exact and account.heard):
                 self._remember(part)
             account.misses += part.exact
+
+    def _tell(self, booking: Booking) -> None:
+        if booking.own and self.observer:
+            self.observer(booking)
 
     def _rate(self, booking: Booking) -> float:
         elapsed = self._clock() - booking.booked_at

@@ -23,12 +23,10 @@ class Metrics:
         self.event_errors = self._counter("event_errors", "KV events and batches that could not be decoded.")
         self.gaps = self._counter("event_gaps", "Gaps in an event stream, by how they ended.", "result")
         self.restarts = self._counter("engine_restarts", "Engine restarts that emptied an endpoint's index.")
-        self.pick_seconds = Histogram(
-            "kvpick_pick_seconds",
-            "Time from a whole request to its endpoint.",
-            buckets=_SECONDS,
-            registry=self.registry,
-        )
+        self.snapshots = self._counter("snapshots_loaded", "Snapshots taken over from Redis.")
+        self.sharing_errors = self._counter("sharing_errors", "Values from Redis that were damaged or not ours.")
+        self.pick_seconds = self._seconds("pick", "Time from a whole request to its endpoint.")
+        self.sharing_seconds = self._seconds("sharing_lag", "Time for another replica's news to reach this one.")
 
     def picked(self, prompt: Prompt, cached: float, expected: float, seconds: float) -> None:
         self.requests.labels(prompt.source).inc()
@@ -39,3 +37,6 @@ class Metrics:
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvpick_{name}", meaning, labels, registry=self.registry)
+
+    def _seconds(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(f"kvpick_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=self.registry)

@@ -22,6 +22,7 @@ from tests.support.kube import Namespace, running_cluster
 from tests.support.rig import CHAT, Client, chat, processor_of, text
 
 ALWAYS = ["Deployment", "InferencePool", "NetworkPolicy", "PodDisruptionBudget", "PrefixIndex"]
+ALWAYS += ["Deployment", "NetworkPolicy", "Service"]  # Of the bundled Redis.
 ALWAYS += ["Role", "RoleBinding", "Service", "ServiceAccount"]
 PROVIDERS = {
     "none": [],

@@ -45,7 +45,7 @@ class Site:
 @pytest.fixture
 async def site(rig, namespace):
     site = Site(rig, namespace)
-    await install(namespace, POOL, "--set=pool.create=false")
+    await install(namespace, POOL, "--set=pool.create=false,redis.enabled=false")
     await namespace.pool(POOL, site.port)
     return site
 

@@ -32,9 +32,9 @@ def free_port(count=1):
 
 
 def program(name):
-    path = ROOT / ".tools/bin" / name
-    assert path.exists(), f"{name} is missing: `make test` installs it"
-    return str(path)
+    found = [*ROOT.glob(f".tools/bin/{name}"), *ROOT.glob(f".tools/extra-*/bin/{name}")]
+    assert found, f"{name} is missing: `make test` installs it"
+    return str(found[0])
 
 
 def recorded(name):

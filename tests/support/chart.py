@@ -22,13 +22,19 @@ async def installed(namespace, release, kind, component="picker"):
 
 async def installed_picker(namespace, release):
     """The picker's arguments after `serve`, its environment and the name of its service account."""
-    deployment = await installed(namespace, release, "deployment")
+    (command, *args), env, account = await installed_container(namespace, release, "picker")
+    assert command == "serve"
+    return args, env, account
+
+
+async def installed_container(namespace, release, component):
+    deployment = await installed(namespace, release, "deployment", component)
     pod = deployment["spec"]["template"]["spec"]
-    (container,) = (each for each in pod["containers"] if each["name"] == "picker")
+    (container,) = pod["containers"]
     fields = {
         "metadata.name": deployment["metadata"]["name"] + "-0",
         "metadata.namespace": namespace.name,
-        "spec.serviceAccountName": pod["serviceAccountName"],
+        "spec.serviceAccountName": pod.get("serviceAccountName"),
         "status.podIP": "127.0.0.1",
     }
     env = {}
@@ -43,9 +49,7 @@ async def installed_picker(namespace, release):
             case source:
                 raise NotImplementedError(source)
         env[variable["name"]] = value
-    command, *args = (_expand(each, env) for each in container["args"])
-    assert command == "serve"
-    return args, env, pod["serviceAccountName"]
+    return [_expand(each, env) for each in container["args"]], env, pod.get("serviceAccountName")
 
 
 def _expand(text, env):

@@ -104,6 +104,12 @@ class Replica(Client):
         lines = (await self.send("/metrics")).body.decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(series))
 
+    async def ready(self):
+        async def check():
+            return (await self.state())["ready"]
+
+        await until(check)
+
     async def settled(self, *engines):
         """Wait until nothing is in flight and every event of these engines has been handled."""
 
@@ -145,6 +151,7 @@ class Rig(contextlib.AsyncExitStack):
         defaults |= {"bind_address": "127.0.0.1", **ANY_PORTS}
         app = await self.enter_async_context(App(Settings(**defaults | settings)))
         replica = Replica(self.session, app.admin.port, app.gateway.port, app)
+        await replica.ready()
         if wait:
             await replica.listening(*engines)
         return replica

@@ -205,3 +205,25 @@ async def test_a_large_batch_is_booked_whole_with_few_parts():
     pick = await bench.pick([prefix + ids(17) for _ in range(1000)])
     assert len(pick.booking.parts) < 20
     assert bench.load(0)[1] > 48_000
+
+
+async def test_history_is_bounded_by_the_cache_evicts_tails_first_and_expires():
+    bench, prompts = Bench(1, publishes=False), [ids(641) for _ in range(3)]
+    bench.fleet.describe(bench.endpoints[0], 16, 100)
+    for prompt in prompts:
+        bench.picker.finish(await bench.pick(prompt), Outcome.DONE)
+        bench.wait(3)
+    assert [(await bench.expected(prompt))[0] for prompt in prompts] == [320, 640, 640]
+    assert await bench.cached(prompts[2]) == [0]
+    bench.wait(3600)
+    assert await bench.expected(prompts[2]) == [0]
+
+
+@pytest.mark.parametrize("clear", [True, False])
+async def test_events_override_history(clear):
+    bench, prompt = Bench(1), ids(161)
+    bench.picker.finish(await bench.pick(prompt), Outcome.DONE)
+    bench.wait(3)
+    assert await bench.expected(prompt) == [160]
+    bench.feed(0, *[{"type": "AllBlocksCleared"}] if clear else [stored(prompt), removed(hashes_of(prompt))])
+    assert await bench.expected(prompt) == [0]

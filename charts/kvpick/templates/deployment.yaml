@@ -47,6 +47,7 @@ spec:
           args: {{- include "kvpick.args" . | nindent 12 }}
           env:
             {{- $own := list (dict "name" "HF_HOME" "value" "/var/cache/huggingface") }}
+            {{- $own = concat $own (include "kvpick.redisEnv" . | fromYamlArray) }}
             {{- with $v.tokenizer.hubTokenSecret }}{{ if .name }}
             {{- $own = append $own (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" .)) }}
             {{- end }}{{ end }}

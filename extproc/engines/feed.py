@@ -1,0 +1,103 @@
+"""Feeds one endpoint's index from its live batches, the engine's replay buffer, and other replicas' snapshots."""
+
+import asyncio
+import time
+from typing import Any, Protocol
+
+import zmq
+
+from extproc.engines import sockets
+from extproc.engines.order import EventOrder
+from extproc.fleet import Fleet
+from extproc.index.events import Batch, Lost, decode
+from extproc.index.snapshot import Snapshot
+from extproc.telemetry.metrics import Metrics
+from extproc.values import Endpoint
+
+_STEP_EVENTS = 512  # Few enough that a long replay never holds up a pick for long.
+
+
+class SnapshotSource(Protocol):
+    async def load(self, endpoint: Endpoint) -> Snapshot | None: ...
+
+    async def load_fresh(self, endpoint: Endpoint) -> Snapshot | None:
+        """One that a running replica has just vouched for."""
+
+
+class Feed:
+    def __init__(self, endpoint: Endpoint, fleet: Fleet, context: "zmq.Context[Any]", metrics: Metrics) -> None:
+        self._endpoint, self._fleet, self._context, self._metrics = endpoint, fleet, context, metrics
+        self.order = EventOrder()
+        self.replay_address: str | None = None
+        self._restarts = 0
+
+    def decode(self, payload: bytes) -> Batch:
+        batch = decode(payload)
+        if batch.errors:
+            self._metrics.event_errors.inc(batch.errors)
+        return batch
+
+    async def release(self) -> None:
+        while self.order.ready:
+            if self._restarts != self.order.restarts:
+                self._restarts = self.order.restarts
+                self._metrics.restarts.inc()
+            events, batches = self.order.release(_STEP_EVENTS)
+            try:
+                self._fleet.apply(self._endpoint, events)
+            except Exception:
+                self._fleet.apply(self._endpoint, [Lost()])
+                raise
+            self._metrics.batches.inc(batches)
+            await asyncio.sleep(0)
+
+    async def replay(self) -> None:
+        while True:
+            start, restarts = self.order.sequence or 0, self.order.restarts
+            batches, whole = await self._ask(start)
+            if not batches and not whole:
+                return
+            same_run = restarts == self.order.restarts and self.order.replayed(start, batches)
+            await self.release()
+            if same_run and (whole or (self.order.sequence or 0) <= start):
+                return
+
+    async def adopt(self, snapshot: Snapshot | None, vouched: bool = False) -> bool:
+        """Put a snapshot in the place of what we know, if it is of this run and leaves us no worse off.
+
+        Returns whether we are then sure to be up to date: a replay went on from it, or it was vouched for.
+        """
+        if snapshot is None:
+            return False
+        at, restarts = snapshot.position, self.order.restarts
+        batches, whole = await self._ask(at.sequence) if at.sequence is not None else ([], False)
+        await self.release()
+        ours, reached = self.order.position, bool(batches) and batches[0][0] == at.sequence
+        bridged = reached and batches[0][1].stamp == at.stamp
+        dated = ours.started is not None and at.started is not None
+        other_run = (dated and ours.started != at.started) or (reached and not bridged) or (whole and not batches)
+        if other_run or restarts != self.order.restarts:
+            return False
+        trusted = dated or bridged or vouched
+        if not (trusted and (bridged or at.reach >= ours.reach) and at.sequence is not None):
+            if ours.sequence is None:
+                self._fleet.index[self._endpoint].merge_history(snapshot, time.time())
+            return vouched and at.sequence is None
+        if at.since > ours.since and not self.order.gap and at.reach <= ours.reach:
+            return False
+        self._fleet.restore(self._endpoint, snapshot, time.time())
+        self._metrics.snapshots.inc()
+        self.order.resume(at, batches)
+        await self.release()
+        return bridged or vouched
+
+    async def _ask(self, start: int) -> tuple[list[tuple[int, Batch]], bool]:
+        if not self.replay_address:
+            return [], False
+        payloads, whole = await sockets.replay(self._context, self.replay_address, start)
+        batches = []
+        for sequence, payload in payloads:
+            batches.append((sequence, self.decode(payload)))
+            if len(batches) % 32 == 0:
+                await asyncio.sleep(0)
+        return batches, whole
