@@ -1,5 +1,6 @@
 """The shared index on a real Redis: warm start, the delay until another replica sees a pick, and bytes per block."""
 
+import asyncio
 import contextlib
 import io
 import statistics

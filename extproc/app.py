@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import secrets
 import signal
@@ -14,6 +15,7 @@ import structlog
 from extproc.admin.server import Admin
 from extproc.admin.state import State
 from extproc.cluster.static import StaticPool
+from extproc.engines.finder import ModelFinder
 from extproc.engines.roster import Engines
 from extproc.fleet import Fleet
 from extproc.gateway.envoy_config import picking_config
@@ -24,6 +26,9 @@ from extproc.picker import Picker
 from extproc.prompts.errors import LoadError
 from extproc.prompts.model import Model
 from extproc.prompts.reader import PromptReader
+from extproc.prompts.sources import Local
+from extproc.prompts.template import ChatTemplate
+from extproc.selfcheck import SelfCheck
 from extproc.settings import Settings, SettingsError, read_file
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
@@ -49,6 +54,7 @@ class App:
         secret = settings.index_secret.encode() if settings.index_secret else secrets.token_bytes(32)
         self.fleet = Fleet(Index(secret, time.monotonic, settings.max_index_memory), time.monotonic)
         self.envoy: Envoy | None = None
+        self._local = Local()
         self.sharing: Sharing | None = None
         self._ready = self._draining = False
         self._stack = contextlib.AsyncExitStack()
@@ -79,11 +85,9 @@ class App:
         self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
         stack.push_async_callback(self._engines.close)
         self.state = State(self.fleet, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
-        model = await asyncio.to_thread(self._load_model)
+        prompts = await self._read_prompts()
         await self._follow_pool()
 
-        prompts = PromptReader(model, self.metrics)
-        stack.callback(prompts.close)
         picker = Picker(self.fleet, prompts, self.metrics)
         self.gateway = Gateway(settings, picker, self.metrics, self.checks)
         stack.push_async_callback(self.gateway.stop)
@@ -131,16 +135,25 @@ class App:
             self._engines.snapshots = sharing.snapshots
             self.state.replicas = lambda: 1 + len(sharing.channel.bookings.peers)
 
-    def _load_model(self) -> Model | None:
-        settings = self.settings
+    async def _read_prompts(self) -> PromptReader:
+        settings, local = self.settings, self._local
         template = read_file("--chat-template", settings.chat_template) if settings.chat_template else None
-        if not settings.tokenizer:
-            self.checks.report("tokenizer", "Text prompts are routed on load alone. Set --tokenizer.")
-            return None
+        load = functools.partial(Model, chat_template=template, template_kwargs=settings.chat_template_kwargs)
         try:
-            return Model(settings.tokenizer, template, settings.chat_template_kwargs)
+            if template is not None:
+                ChatTemplate(template)
+            if settings.tokenizer:
+                local.model = await asyncio.to_thread(load, settings.tokenizer)
+            else:
+                self._keep_running(ModelFinder(self.fleet, local, load, self.checks).run, "model")
         except LoadError as error:
-            raise SettingsError(f"--tokenizer: {error}") from error
+            raise SettingsError(f"cannot start: {error}") from error
+        self.checks.report("tokenizer", None)
+        prompts = PromptReader(local, self._engines.renderer, self.metrics, self.checks)
+        self._stack.callback(prompts.close)
+        if prompts.audit:
+            self._keep_running(prompts.audit.run, "audit")
+        return prompts
 
     def _set_members(self, members: list[Member]) -> None:
         left, joined = self.fleet.update(members)
@@ -156,10 +169,15 @@ class App:
         self._stack.callback(keep_running(loop, name).cancel)
 
     async def _maintain(self) -> None:
+        selfcheck, lag = SelfCheck(self.fleet, self.metrics, self.checks), 0.0
         while True:
             self.fleet.maintain()
             self._engines.maintain()
+            self._local.context = self.fleet.context
+            selfcheck.run(lag)
+            due = time.monotonic() + _MAINTAIN_SECONDS
             await asyncio.sleep(_MAINTAIN_SECONDS)
+            lag = time.monotonic() - due
 
     async def _become_ready(self) -> None:
         """Once ready, always ready until the drain: trouble later on is for the checks, and must not stop traffic."""

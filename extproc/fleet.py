@@ -29,6 +29,7 @@ class Fleet:
         self.failures = Failures(clock)
         self.chooser = Chooser(rng or random.Random())
         self._models: frozenset[str] = frozenset()
+        self.context: int | None = None  # The longest that any engine takes.
 
     def update(self, members: Iterable[Member]) -> tuple[list[Endpoint], list[Endpoint]]:
         """Returns the endpoints that left and those that joined."""
@@ -47,6 +48,7 @@ class Fleet:
 
     def models_changed(self) -> None:
         self._models = frozenset().union(*(endpoint.facts.models for endpoint in self.pool))
+        self.context = max((endpoint.facts.context or 0 for endpoint in self.pool), default=0) or None
 
     def describe(self, endpoint: Endpoint, block_size: int, blocks: int) -> None:
         self.index[endpoint].describe(block_size, blocks)
@@ -54,7 +56,7 @@ class Fleet:
 
     def apply(self, endpoint: Endpoint, events: Sequence[Event]) -> None:
         cache = self.index[endpoint]
-        stored = cache.apply(events)
+        stored = cache.apply(events, [part.chain for part in self.ledger[endpoint].unconfirmed])
         self.index.changed(endpoint)
         self.ledger.confirm(endpoint, stored, cache.block_size)
         if any(isinstance(event, Cleared) for event in events):

@@ -68,6 +68,12 @@ class Picker:
             self._fleet.ledger.start(pick.booking)
             self._fleet.failures.succeeded(pick.booking.endpoint, pick.kind)
 
+    def reported(self, pick: Pick, cached_tokens: int) -> None:
+        booking = pick.booking
+        if booking.endpoint in self._fleet.pool and pick.keys.count:
+            found = min(cached_tokens, booking.tokens)
+            self._fleet.ledger[booking.endpoint].reported.add(booking.tokens, booking.expected, found)
+
     def finish(self, pick: Pick, outcome: Outcome) -> None:
         fleet, booking = self._fleet, pick.booking
         if booking.outcome:

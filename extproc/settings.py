@@ -81,7 +81,9 @@ class Settings:
     )
     engine_api_key_file: Path | None = _flag(None, Path, "FILE", "Holds the API key, for engines that require one.")
 
-    tokenizer: str | None = _flag(None, str, "NAME_OR_DIR", "The model's hub name, or a folder with its tokenizer.")
+    tokenizer: str | None = _flag(
+        None, str, "NAME_OR_DIR", "The model's hub name or folder. Default: as the engines say."
+    )
     chat_template: Path | None = _flag(None, Path, "FILE", "The chat template, if the engines override the model's.")
     chat_template_kwargs: dict[str, Any] | None = _flag(
         None, json_object, "JSON", "The engines' default chat template variables."

@@ -36,9 +36,20 @@ class Member:
 class EngineFacts:
     """What an engine has told us about itself. None and empty mean unknown."""
 
-    publishes: bool = False
     models: frozenset[str] = frozenset()
     adapters: frozenset[str] = frozenset()
+    root: str | None = None  # What it loaded the base model from.
+    context: int | None = None
+    prefix_caching: bool | None = None
+    queried: float = 0  # Prompt tokens that it has looked up, and found, since the self-check last took them.
+    hit: float = 0
+
+    events_address: str | None = None
+    publishes: bool = False  # We are connected to that address.
+    whole: bool = True  # We have every event of this run.
+    heard_at: float | None = None
+    garbled_at: float | None = None
+    lost_at: float | None = None
 
 
 class Endpoint:
@@ -75,6 +86,7 @@ class Prompt:
     model: str | None = None
     salt: str | None = None
     reads_cache: bool = True
+    exact: bool = True  # Whether these are the engine's own ids from end to end.
 
 
 class Chain:
@@ -114,7 +126,7 @@ class Keys:
     def __init__(self, prompt: Prompt, make: Callable[[int], list[Chain]]) -> None:
         self.count = len(prompt.sequences)
         self.length = prompt.length
-        self.exact = prompt.source not in ("approximate", "none")
+        self.exact = prompt.exact
         self.reads_cache = prompt.reads_cache
         self._make = make
         self._chains: dict[int, list[Chain]] = {}

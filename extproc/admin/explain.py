@@ -4,6 +4,7 @@ from typing import Any
 
 from extproc.fleet import Fleet
 from extproc.picker import Choice
+from extproc.prompts.media import known_ids
 
 _TERMS = ("queued", "uncached", "stall", "drawn", "crowding")
 
@@ -27,6 +28,8 @@ def explanation(choice: Choice, fleet: Fleet) -> dict[str, Any]:
     return {
         "picked": choice.endpoint.address,
         "token_source": choice.prompt.source,
-        "prompts": [ids.tolist() for ids in choice.prompt.sequences],
+        "prompts": [
+            known_ids(ids).tolist() for ids in choice.prompt.sequences if choice.prompt.source != "approximate"
+        ],
         "endpoints": endpoints,
     }

@@ -34,8 +34,12 @@ class Feed:
     def decode(self, payload: bytes) -> Batch:
         batch = decode(payload)
         if batch.errors:
-            self._metrics.event_errors.inc(batch.errors)
+            self.garbled(batch.errors)
         return batch
+
+    def garbled(self, events: int) -> None:
+        self._metrics.event_errors.inc(events)
+        self._endpoint.facts.garbled_at = self._fleet.clock()
 
     async def release(self) -> None:
         while self.order.ready:

@@ -48,6 +48,7 @@ class Follower:
 
     def listen(self, source: Source | None) -> None:
         previous, self._source = self._source, source
+        self._endpoint.facts.events_address = source.events if source else None
         if source == previous and self.loaded:
             return
         if (source and source.events) != (previous and previous.events):
@@ -101,13 +102,16 @@ class Follower:
                 if len(frames) == 3 and len(frames[1]) == 8:
                     self.order.live(int.from_bytes(frames[1]), self._feed.decode(frames[2]))
                 else:
-                    self._metrics.event_errors.inc()
+                    self._feed.garbled(1)
         await self._feed.release()
         while self.order.gap:
             joining = self.order.sequence is None
             result = await self._fill_gap()
             if not joining:
                 self._metrics.gaps.labels(result).inc()
+                if result == "lost":
+                    self._endpoint.facts.lost_at = self._fleet.clock()
+        self._endpoint.facts.whole = self.order.position.since == 0
 
     async def _fill_gap(self) -> str:
         await self._feed.replay()

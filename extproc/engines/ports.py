@@ -4,10 +4,9 @@ A port named for the endpoint wins, then the flag's, then the one that the engin
 that share a host may come out with the same port, and listening to it for both would credit one's cache to the other.
 """
 
-import contextlib
 from dataclasses import dataclass
-from typing import Any
 
+from extproc.engines.survey import Ports
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
 from extproc.values import Endpoint, join_address
@@ -24,15 +23,13 @@ class Source:
 class EventPorts:
     def __init__(self, settings: Settings, checks: Checks) -> None:
         self._settings, self._checks = settings, checks
-        self._reported: dict[Endpoint, tuple[int | None, int | None]] = {}
+        self._reported: dict[Endpoint, Ports] = {}
         self._claims: dict[str, set[Endpoint]] = {}
         self._claimed: dict[Endpoint, str] = {}
 
-    def reported(self, endpoint: Endpoint, sources: Any) -> None:
-        """Take vLLM's answer to /kv_event_sources, which has an entry for each data-parallel rank."""
-        with contextlib.suppress(TypeError, AttributeError):
-            source: Any = sources.get(str(endpoint.member.rank)) or next(iter(sources.values()), {})
-            self._reported[endpoint] = _port_of(source.get("endpoint")), _port_of(source.get("replay_endpoint"))
+    def reported(self, endpoint: Endpoint, ports: Ports | None) -> None:
+        if ports:
+            self._reported[endpoint] = ports
 
     def choose(self, endpoint: Endpoint) -> Source | None:
         member, settings = endpoint.member, self._settings
@@ -60,9 +57,3 @@ class EventPorts:
             self._claims[address].discard(endpoint)
             if not self._claims[address]:
                 del self._claims[address]
-
-
-def _port_of(address: str | None) -> int | None:
-    """Only the port is taken: the host is always the endpoint's own."""
-    port = (address or "").rpartition(":")[2]
-    return int(port) if (address or "").startswith("tcp://") and port.isdecimal() and int(port) < 65536 else None

@@ -6,6 +6,7 @@ from extproc.engines import sockets
 from extproc.engines.client import EngineClient
 from extproc.engines.feed import SnapshotSource
 from extproc.engines.ports import EventPorts
+from extproc.engines.renderer import EngineRenderer
 from extproc.engines.watcher import Watcher
 from extproc.fleet import Fleet
 from extproc.index.snapshot import Position
@@ -17,10 +18,11 @@ from extproc.values import Endpoint
 
 class Engines:
     def __init__(self, settings: Settings, fleet: Fleet, metrics: Metrics, checks: Checks) -> None:
-        self._settings, self._fleet, self._metrics = settings, fleet, metrics
+        self._settings, self._fleet, self._metrics, self._checks = settings, fleet, metrics, checks
         self._key = self._read_key()
         self._client = EngineClient(lambda: self._key)
         self._ports = EventPorts(settings, checks)
+        self.renderer = EngineRenderer(fleet, self._client)
         self._context = sockets.new_context()
         self._watchers: dict[Endpoint, Watcher] = {}
         self.snapshots: SnapshotSource | None = None
@@ -31,7 +33,7 @@ class Engines:
 
     def add(self, endpoint: Endpoint) -> None:
         self._watchers[endpoint] = Watcher(
-            endpoint, self._ports, self._fleet, self._client, self._context, self._metrics, self.snapshots
+            endpoint, self._ports, self._fleet, self._client, self._context, self._metrics, self._checks, self.snapshots
         )
 
     def remove(self, endpoint: Endpoint) -> None:

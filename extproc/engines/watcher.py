@@ -1,17 +1,17 @@
 """Keeps up with one engine: follows its events, and asks it regularly what it serves and how it is doing."""
 
 import asyncio
-import contextlib
 from typing import Any
 
 import zmq
 
-from extproc.engines import gauges
+from extproc.engines import gauges, survey
 from extproc.engines.client import EngineClient, EngineError
 from extproc.engines.feed import SnapshotSource
 from extproc.engines.follower import Follower
 from extproc.engines.ports import EventPorts
 from extproc.fleet import Fleet
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import keep_running
 from extproc.values import Endpoint
@@ -29,10 +29,13 @@ class Watcher:
         client: EngineClient,
         context: "zmq.Context[Any]",
         metrics: Metrics,
+        checks: Checks,
         snapshots: SnapshotSource | None,
     ) -> None:
         self._endpoint, self._ports, self._fleet, self._client = endpoint, ports, fleet, client
         self.follower = Follower(endpoint, fleet, context, metrics, snapshots, self._scrape)
+        self._metrics, self._checks = metrics, checks
+        self._gauges = gauges.Gauges()
         self._refused = False
         if endpoint.member.events_port:
             self._listen()
@@ -66,31 +69,34 @@ class Watcher:
         if self._refused:
             self._refused = False
             self._fleet.failures.forget(self._endpoint)
-        seen = gauges.parse(page.decode(errors="replace"))
+        seen, before, facts = gauges.parse(page.decode(errors="replace")), self._gauges, self._endpoint.facts
+        self._gauges, facts.prefix_caching = seen, seen.prefix_caching
         if seen.started is not None:
             self.follower.running_since(seen.started)
         if seen.block_size and seen.blocks:
             self._fleet.describe(self._endpoint, seen.block_size, seen.blocks)
+        if seen.queried and before.queried is not None and seen.queried > before.queried:
+            queried, hit = seen.queried - before.queried, max((seen.hit or 0) - (before.hit or 0), 0)
+            facts.queried += queried
+            facts.hit += hit
+            self._metrics.observed(queried, hit)
 
     async def _survey(self) -> bool:
-        """Ask what changes rarely. Returns whether the engine answered at all."""
+        """Returns whether the engine answered at all."""
+        facts, problem = self._endpoint.facts, None
+        before = (facts.models, facts.adapters, facts.context)
         try:
-            self._read_models(await self._client.json(self._endpoint, "/v1/models"))
+            await survey.read_models(self._client, self._endpoint)
         except EngineError as error:
             if error.status is None:
                 return False
-        with contextlib.suppress(EngineError):
-            self._ports.reported(self._endpoint, await self._client.json(self._endpoint, "/kv_event_sources"))
+            if error.status == 401:
+                problem = "It refuses our API key, so its models are unknown. Set --engine-api-key-file."
+        self._checks.report("engine-api-key", problem, self._endpoint.address)
+        if before != (facts.models, facts.adapters, facts.context):
+            self._fleet.models_changed()
+        self._ports.reported(self._endpoint, await survey.read_ports(self._client, self._endpoint))
         return True
-
-    def _read_models(self, reply: Any) -> None:
-        with contextlib.suppress(TypeError, LookupError, AttributeError):
-            facts, cards = self._endpoint.facts, reply["data"]
-            facts.adapters = frozenset(str(card["id"]) for card in cards if card.get("parent"))
-            models = frozenset(str(card["id"]) for card in cards if not card.get("parent"))
-            if models != facts.models:
-                facts.models = models
-                self._fleet.models_changed()
 
     def _listen(self) -> None:
         self.follower.listen(self._ports.choose(self._endpoint))

@@ -1,9 +1,10 @@
 """One HTTP request's ext-proc conversation, as a state machine with no socket in it.
 
-Messages from the gateway go into `receive`. Out come replies to send, in order, mixed with three things that the
-caller must act on: a `Request`, to be answered through `route` or `refuse`; `Responded`; and `FirstChunk`.
+Messages from the gateway go into `receive`. Out come replies to send, in order, mixed with what the caller must
+act on: a `Request`, to be answered through `route` or `refuse`; `Responded`; `FirstChunk`; and `Usage`.
 """
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -16,6 +17,9 @@ from extproc.values import RefusedError, Request
 _SELECT, _REPORT, _ECHO = "test-epp-endpoint-selection", "x-conformance-test-served-endpoint", "x-echo-set-header"
 # An engine that fails after it has sent its headers can say so only in the stream.
 _STREAMED_ERRORS = (b'data: {"error"', b"event: error")
+# Generated text cannot pass for this, since its quotes are escaped.
+_CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?(\d{1,9})')
+_USAGE_BYTES = 8192
 
 
 class BodyMode(IntEnum):
@@ -44,6 +48,11 @@ class Responded:
 
 class FirstChunk:
     """The first bytes of a streamed response. Its headers are no such sign: engines send them before any work."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    cached_tokens: int
 
 
 class Exchange:
@@ -152,6 +161,8 @@ class Exchange:
             if chunk.startswith(_STREAMED_ERRORS):
                 return [Responded(500, None), *out]
             out.insert(0, FirstChunk())
+        if b'_tokens":' in chunk and (found := _CACHED.search(chunk, max(len(chunk) - _USAGE_BYTES, 0))):
+            out.insert(0, Usage(int(found[1])))
         # Many clients hang up as soon as they read the closing event, before the engine ends the stream.
         if last or chunk.endswith(b"data: [DONE]\n\n"):
             self.outcome = Outcome.DONE

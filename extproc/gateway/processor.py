@@ -5,7 +5,7 @@ from typing import Any
 
 import grpc
 
-from extproc.gateway.exchange import Exchange, FirstChunk, Responded, Rules
+from extproc.gateway.exchange import Exchange, FirstChunk, Responded, Rules, Usage
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
 from extproc.picker import Pick, Picker
 from extproc.telemetry.metrics import Metrics
@@ -43,6 +43,8 @@ class Processor:
                         self._picker.responded(pick, step.status, step.served_by)
                     elif pick and isinstance(step, FirstChunk):
                         self._picker.first_token(pick)
+                    elif pick and isinstance(step, Usage):
+                        self._picker.reported(pick, step.cached_tokens)
         finally:
             if pick:
                 self._picker.finish(pick, exchange.outcome)

@@ -1,13 +1,13 @@
 """All that we know of one endpoint's cache: what its events report, and history where they are silent."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from extproc.index.events import Cleared, Event, Lost, Removed, Stored, Tier
 from extproc.index.history import History
-from extproc.index.holders import GPU, Holders
+from extproc.index.holders import RESIDENT, Holders
 from extproc.index.keys import Keyer
 from extproc.index.residency import ENTRY, Residency
 from extproc.index.snapshot import Position, Snapshot
@@ -42,22 +42,22 @@ class Cache:
         if self._group is None:
             self.block_size = block_size
 
-    def apply(self, events: Iterable[Event]) -> Words:
+    def apply(self, events: Iterable[Event], in_flight: Sequence[Chain] = ()) -> Words:
         """Returns the keys of the blocks that were stored on the GPU."""
         stored: list[Words] = []
         run: list[Stored | Removed] = []
         for event in events:
             if isinstance(event, Cleared):
-                stored.append(self._apply(run))
+                stored.append(self._apply(run, in_flight))
                 self.trim(0)
                 self._group = None
             elif isinstance(event, Lost):
-                stored.append(self._apply(run))
+                stored.append(self._apply(run, in_flight))
                 self.blocks.doubt()
                 self._doubted_at = self._clock()
             elif event.hashes and self._follows(event):
                 run.append(event)
-        return np.concatenate([*stored, self._apply(run)])
+        return np.concatenate([*stored, self._apply(run, in_flight)])
 
     def remember(self, chain: Chain, first_block: int) -> None:
         keys = chain.array()[first_block:]
@@ -67,11 +67,14 @@ class Cache:
     def snapshot(self, position: Position, unix_time: float) -> Snapshot:
         (names, entries), (keys, used) = self.blocks.items(), self.history.items()
         arrays = (names.tobytes(), entries.tobytes(), keys.tobytes(), (self._clock() - used).tobytes())
-        return Snapshot(position, unix_time, self.block_size, self._group, list(self.adapters), *arrays)
+        anchors = [(name, ancestors.tobytes()) for name, ancestors in self.blocks.anchors.ancestors.items()]
+        return Snapshot(position, unix_time, self.block_size, self._group, list(self.adapters), *arrays, anchors)
 
     def restore(self, snapshot: Snapshot, unix_time: float) -> None:
         entries = np.frombuffer(snapshot.entries, ENTRY)
         self.blocks.restore(np.frombuffer(snapshot.names, np.uint64), entries)
+        for name, ancestors in snapshot.anchors:
+            self.blocks.anchors.add(name, np.frombuffer(ancestors, np.uint64))
         self.block_size, self._group, self.adapters = snapshot.block_size, snapshot.group, set(snapshot.adapters)
         self._doubted_at = self._clock()
         self.history.trim(0)
@@ -97,7 +100,11 @@ class Cache:
         self.history.trim(int(len(self.history) * share))
 
     def _unreported(self, keys: Words) -> NDArray[np.bool_]:
-        return np.asarray(self._holders.flags(keys, self._slot) & GPU == 0) if self.blocks else np.ones(len(keys), bool)
+        return (
+            np.asarray(self._holders.flags(keys, self._slot) & RESIDENT == 0)
+            if self.blocks
+            else np.ones(len(keys), bool)
+        )
 
     def _bound_history(self) -> None:
         limit = (self._tokens or _USUAL_CACHE_TOKENS) // self.block_size
@@ -108,17 +115,18 @@ class Cache:
         """Hybrid models report a block once for each cache group, so we follow one: the first dense one."""
         if isinstance(event, Stored) and event.tier == Tier.GPU and len(event.tokens):
             if self._group is None:
-                self._group = event.group
+                self._group, self.block_size = event.group, event.block_size
             if event.group == self._group:
-                self.block_size = event.block_size
+                # SGLang announces a part of a page under a smaller size. No prompt can hit it.
+                self.block_size = max(self.block_size, event.block_size)
             if event.adapter and event.parent is None and len(self.adapters) < _MAX_ADAPTERS:
                 self.adapters.add(self._keyer.root(event.adapter, None))
         return self._group in (None, event.group)
 
-    def _apply(self, run: list[Stored | Removed]) -> Words:
+    def _apply(self, run: list[Stored | Removed], in_flight: Sequence[Chain]) -> Words:
         if not run:
             return np.empty(0, np.uint64)
-        stored = self.blocks.apply(run)
+        stored = self.blocks.apply(run, in_flight)
         run.clear()
         # Events speak for these blocks from now on, so that their eviction is believed.
         self.history.forget(stored)

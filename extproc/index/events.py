@@ -84,7 +84,38 @@ def decode(payload: bytes) -> Batch:
                 batch.events.append(event)
         except _MALFORMED:
             batch.errors += 1
+    if len(batch.events) > 1:
+        batch.events = _joined(batch.events)
     return batch
+
+
+def _joined(events: list[Event]) -> list[Event]:
+    """Engines send many events of one block each, and a run of them is applied far faster as one."""
+    runs: list[list[Any]] = []
+    for event in events:
+        if runs and _continues(runs[-1][-1], event):
+            runs[-1].append(event)
+        else:
+            runs.append([event])
+    for first, *rest in runs:
+        if rest:
+            first.hashes += [each for event in rest for each in event.hashes]
+            if isinstance(first, Stored):
+                first.tokens = np.concatenate([first.tokens, *(event.tokens for event in rest)])
+    return [run[0] for run in runs]
+
+
+def _continues(last: Event, event: Event) -> bool:
+    if isinstance(event, Removed):
+        return isinstance(last, Removed) and last.tier == event.tier and last.group == event.group
+    return (
+        isinstance(event, Stored)
+        and isinstance(last, Stored)
+        and event.parent == last.hashes[-1]
+        and (event.tier, event.group, event.block_size) == (last.tier, last.group, last.block_size)
+        and event.opaque_from is last.opaque_from is None
+        and bool(len(event.tokens) and len(last.tokens))
+    )
 
 
 def _event(item: Any) -> Event | None:
@@ -104,7 +135,10 @@ def _stored(item: dict[str, Any]) -> Stored | None:
     hashes = _hashes(item["block_hashes"])
     if not hashes or item.get("kv_cache_spec_kind") not in _DENSE_KINDS:
         return None
-    tokens = np.frombuffer(array("I", item.get("token_ids") or ()), np.uint32)
+    ids = item.get("token_ids") or ()
+    if ids and isinstance(ids[0], list):  # With speculative decoding, SGLang pairs each token with the next.
+        ids = [pair[0] for pair in ids]
+    tokens = np.frombuffer(array("I", ids), np.uint32)
     block_size = int(item.get("block_size") or 0)
     if len(tokens) and len(tokens) != len(hashes) * block_size:
         if item.get("group_idx") is not None and item.get("kv_cache_spec_kind") is None:
@@ -123,6 +157,7 @@ def _stored(item: dict[str, Any]) -> Stored | None:
         event.adapter = str(name)
     elif item.get("lora_id"):
         event.adapter = f"\0{item['lora_id']}"  # Known by number only, so no request can match it.
+    event.salt = str(salt) if (salt := item.get("cache_salt")) else None  # SGLang's place for it.
     _read_extra_keys(event, item.get("extra_keys") or (), named_adapter=bool(name))
     return event
 

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from extproc.index.table import Table
 from extproc.values import Floats, Words
 
-GPU, CPU, STORAGE, DOUBTED, HISTORY = 1, 2, 4, 8, 16
+GPU, CPU, STORAGE, DOUBTED, HISTORY, INFERRED = 1, 2, 4, 8, 16, 32
+RESIDENT = GPU | INFERRED
 
 # The share of a block's computation that each kind of holding saves. An offloaded block must first be copied back.
-_SAVES = {GPU: 1.0, DOUBTED: 1.0, HISTORY: 1.0, CPU: 0.8, STORAGE: 0.3}
+_SAVES = {RESIDENT: 1.0, DOUBTED: 1.0, HISTORY: 1.0, CPU: 0.8, STORAGE: 0.3}
 _WORTH = np.array(
     [
-        [float(bool(flags & GPU)) for flags in range(256)],
+        [float(bool(flags & RESIDENT)) for flags in range(256)],
         [max((saves for flag, saves in _SAVES.items() if flags & flag), default=0.0) for flags in range(256)],
     ]
 )

@@ -28,6 +28,7 @@ class Keyer:
         self._names = Cipher(algorithms.AES(derive(b"name")), modes.ECB()).encryptor()
         self._chain = Cipher(algorithms.AES(derive(b"chain")), modes.CBC(bytes(16))).encryptor()
         self._carried = 0
+        self._step = Cipher(algorithms.AES(derive(b"chain")), modes.ECB()).encryptor()
 
     def root(self, adapter: str | None, salt: str | None, space: str = "tokens") -> bytes:
         """The state that a chain starts from. Chains in different spaces never meet."""
@@ -47,6 +48,12 @@ class Keyer:
         cipher = self._chain.update(plain)
         self._carried = int.from_bytes(cipher[-16:])
         return np.frombuffer(cipher, np.uint64).reshape(count, -1)[:, -2:].copy()
+
+    def step(self, states: Words, block: Tokens) -> Words:
+        """Each of many states, extended by the same one block."""
+        for plain in _padded(block, len(block)).view(np.uint64).reshape(-1, 2):
+            states = np.frombuffer(self._step.update((states ^ plain).tobytes()), np.uint64).reshape(-1, 2)
+        return states
 
     def names(self, engine_hashes: Sequence[int]) -> Words:
         """Keyed stand-ins for engine hashes, which anyone could recompute from a guessed prompt."""

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from extproc.index.anchors import Anchors
 from extproc.index.events import Removed, Stored, Tier
 from extproc.index.holders import CPU, DOUBTED, GPU, STORAGE, Holders
 from extproc.index.keys import Keyer
 from extproc.index.table import Table
-from extproc.values import Words, keys_of
+from extproc.values import Chain, Words, keys_of
 
 # `copies` has a count for each tier, then a mark for a block that was on the GPU before events were lost.
 # `age` orders entries for expiry, lowest first.
@@ -24,12 +25,14 @@ _DOUBT = 3
 _FLAGS = np.array([GPU, CPU, STORAGE, DOUBTED], np.uint8)
 _MASK = GPU | CPU | STORAGE | DOUBTED
 _MAX_COPIES = 255
+_ANCHOR_ATTEMPTS = 16  # In one batch. Each reads every unconfirmed prompt of the endpoint.
 
 
 class Residency:
     def __init__(self, slot: int, keyer: Keyer, holders: Holders) -> None:
         self._slot, self._keyer, self._holders = slot, keyer, holders
         self._table = Table(ENTRY)
+        self.anchors = Anchors(slot, keyer, holders)
         self._age = 0
         self.on_gpu = 0
         self.orphans = 0  # Blocks announced under a parent that we never saw.
@@ -45,8 +48,8 @@ class Residency:
         if not self._table:
             self._table = Table(ENTRY, blocks)
 
-    def apply(self, events: Sequence[Stored | Removed]) -> Words:
-        """Apply events in order. Returns the keys stored on the GPU, even those that a later event removed."""
+    def apply(self, events: Sequence[Stored | Removed], in_flight: Sequence[Chain] = ()) -> Words:
+        """Apply events in order. Returns the keys that came to be on the GPU, even if a later event removed them."""
         hashes: list[int] = []
         for event in events:
             hashes += event.hashes
@@ -57,7 +60,7 @@ class Residency:
         draft = _Draft(names, before.copy())
         self._age += 1
 
-        rows, start = inverse.tolist(), 0
+        rows, start, inferred, attempts = inverse.tolist(), 0, [], _ANCHOR_ATTEMPTS if in_flight else 0
         for event in events:
             own = rows[start : (start := start + len(event.hashes))]
             if isinstance(event, Removed):
@@ -66,13 +69,20 @@ class Residency:
             parent = None
             if event.parent is not None:
                 parent, start = rows[start], start + 1
+                if attempts and event.tier == Tier.GPU and len(event.tokens) and not draft.copies[parent][Tier.GPU]:
+                    attempts -= 1
+                    if (states := self.anchors.find(event, in_flight)) is not None:
+                        draft.states[parent] = states[-1]
+                        draft.store([parent], Tier.GPU, self._age)
+                        inferred.append(keys_of(states[:-1]))
+                        self.anchors.add(int(names[parent]), inferred[-1])
             if not self._name(draft, event, own, parent):
                 own = [row for row in own if any(draft.copies[row])]
                 self.orphans += len(event.hashes) - len(own)
             draft.store(own, event.tier, self._age)
 
         self._commit(names, places, before, draft.finish())
-        return keys_of(draft.states[draft.stored])
+        return np.concatenate([keys_of(draft.states[draft.stored]), *inferred])
 
     def items(self) -> tuple[Words, NDArray[Any]]:
         return self._table.items()
@@ -137,6 +147,8 @@ class Residency:
         flags = np.concatenate([np.zeros(np.count_nonzero(left), np.uint8), new_flags[came]])
         self._holders.assign(np.concatenate([old_keys[left], new_keys[came]]), self._slot, _MASK, flags)
         self._table.write(names, places, after, new_flags != 0)
+        if self.anchors.ancestors:
+            self.anchors.drop(names[new_flags & GPU == 0].tolist())
         self.on_gpu += int(
             np.count_nonzero(new_flags & (GPU | DOUBTED)) - np.count_nonzero(old_flags & (GPU | DOUBTED))
         )

@@ -26,3 +26,4 @@ class Snapshot(msgspec.Struct):
     entries: bytes
     history_keys: bytes
     history_ages: bytes
+    anchors: list[tuple[int, bytes]] = []

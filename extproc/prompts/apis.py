@@ -1,22 +1,28 @@
-"""The request shapes that we read, each a function from a parsed body to the token ids of its prompts."""
+"""The APIs that we read. Each is reduced to one of two shapes, as engines do: a completion, or a chat."""
 
+import contextlib
 import json
-from array import array
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 
+from extproc.prompts import anthropic, media, responses
 from extproc.prompts.chat import Json
-from extproc.prompts.errors import TokenizeError, invalid
+from extproc.prompts.errors import invalid
 from extproc.prompts.model import Model
-from extproc.values import Prompt, Tokens
+from extproc.prompts.query import Query
 
-MAX_PROMPTS = 1024
-_MAX_ID = 2**31 - 1
 
-Api = Callable[[Json, Model | None], Prompt]
+@dataclass(frozen=True, slots=True)
+class Api:
+    name: str
+    render_path: str | None  # Where vLLM tokenizes such a body as it is.
+    convert: Callable[[Json, Model | None], Query]
+
+    def read(self, body: Json, model: Model | None) -> Query:
+        with well_formed():
+            return self.convert(body, model)
 
 
 def find_api(path: str) -> Api | None:
@@ -25,7 +31,7 @@ def find_api(path: str) -> Api | None:
     return next((api for suffix, api in _APIS.items() if path.endswith(suffix)), None)
 
 
-def parse(raw: bytes) -> Json:
+def parse(raw: bytes | str) -> Json:
     try:
         try:
             body = msgspec.json.decode(raw)
@@ -38,77 +44,53 @@ def parse(raw: bytes) -> Json:
     return body
 
 
-def tokenize(api: Api, body: Json, model: Model | None) -> Prompt:
+@contextlib.contextmanager
+def well_formed() -> Iterator[None]:
+    """A body has too many ways to be misshapen to test for each one on every request."""
     try:
-        return api(body, model)
+        yield
     except (TypeError, LookupError, AttributeError, ValueError, OverflowError, RecursionError) as error:
-        # A body has too many ways to be misshapen to test for each one on every request.
         raise invalid(f"the body does not have the shape of this API ({type(error).__name__})") from error
 
 
-def _completions(body: Json, model: Model | None) -> Prompt:
-    if body.get("prompt_embeds"):
-        raise TokenizeError("media", "the prompt is given as embeddings")
-    given = body["prompt"]
-    prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-    if not isinstance(prompts, list) or len(prompts) > MAX_PROMPTS:
-        raise invalid(f"the prompt is not a text, token ids or a list of at most {MAX_PROMPTS} of them")
-    if isinstance(prompts[0], str):
-        return _from_texts(body, _needed(model), prompts, special=True)
-    return _from_ids(body, prompts)
+def _completions(body: Json, _: Model | None) -> Query:
+    if embeddings := body.get("prompt_embeds"):
+        return Query.of_prompts(body, [0], items=[(0, media.digest(embeddings))])
+    return Query.of_prompts({"max_tokens": 16} | body, body["prompt"])
 
 
-def _chat(body: Json, model: Model | None) -> Prompt:
-    if ids := (body.get("kv_transfer_params") or {}).get("prompt_token_ids"):
-        return _from_ids(body, [ids])
-    model = _needed(model)
-    return _from_texts(body, model, [model.chat_text(body)], special=False)
+def _embeddings(body: Json, _: Model | None) -> Query:
+    if "messages" in body:
+        return Query.of_chat({"add_generation_prompt": False} | body)
+    return Query.of_prompts(body, body["input"])
 
 
-def _needed(model: Model | None) -> Model:
-    if model is None:
-        raise TokenizeError("no-tokenizer", "no tokenizer is loaded")
-    return model
+def _vllm_generate(body: Json, _: Model | None) -> Query:
+    features = body.get("features") or {}
+    items = [
+        (place["offset"], media.digest(name))
+        for kind, places in (features.get("mm_placeholders") or {}).items()
+        for place, name in zip(places, features["mm_hashes"][kind], strict=True)
+    ]
+    if parts := body.get("content_parts"):
+        items.append((0, media.digest(parts)))
+    return Query.of_prompts({key: body.get(key) for key in ("model", "cache_salt")}, body["token_ids"], items)
 
 
-def _from_ids(body: Json, lists: list[Any]) -> Prompt:
-    if not all(isinstance(ids, list) and ids for ids in lists):
-        raise invalid("a prompt is empty, or texts and token ids are mixed")
-    sequences = [np.frombuffer(array("I", ids), np.uint32) for ids in lists]
-    if any(ids.max() > _MAX_ID for ids in sequences):
-        raise invalid("a token id is out of range")
-    return _prompt(body, True, [_truncated(ids, body) for ids in sequences])
+def _sglang_generate(body: Json, _: Model | None) -> Query:
+    # The body does not say where an item goes, so nothing before it can be credited.
+    items = [(0, media.digest(body[key])) for key in ("image_data", "video_data", "audio_data") if body.get(key)]
+    options = {"model": body.get("lora_path"), "cache_salt": body.get("cache_salt") or body.get("extra_key")}
+    options = {key: value[0] if isinstance(value, list) else value for key, value in options.items()}
+    return Query.of_prompts(options, body.get("input_ids") or body["text"], items)
 
 
-def _from_texts(body: Json, model: Model, texts: list[Any], special: bool) -> Prompt:
-    if not all(isinstance(text, str) and text for text in texts):
-        raise invalid("a prompt is empty, or texts and token ids are mixed")
-    encoder = model.encoder
-    sequences = [encoder.encode(text, body.get("cache_salt")) for text in texts]
-    if body.get("add_special_tokens", special) and (added := len(encoder.before) + len(encoder.after)):
-        # The tokenizer truncates around its special tokens. Given a side, the engine truncates afterwards instead.
-        if body.get("truncation_side") is None:
-            sequences = [_truncated(ids, body, added) for ids in sequences]
-        sequences = [np.concatenate([encoder.before, ids, encoder.after]) for ids in sequences]
-    return _prompt(body, False, [_truncated(ids, body) for ids in sequences])
-
-
-def _truncated(ids: Tokens, body: Json, reserved: int = 0) -> Tokens:
-    limit = body.get("truncate_prompt_tokens")
-    if limit is None or limit < 0 or len(ids) <= (limit := max(limit - reserved, 0)):
-        return ids
-    return ids[:limit] if body.get("truncation_side") == "right" else ids[len(ids) - limit :]
-
-
-def _prompt(body: Json, given: bool, sequences: list[Tokens]) -> Prompt:
-    model, salt = body.get("model"), body.get("cache_salt")
-    if not isinstance(model, str | None) or not isinstance(salt, str | None):
-        raise invalid("the model or the cache salt is not text")
-    # The engine computes the whole prompt again when it must report on each of its tokens.
-    echoed = body.get("echo") and ("messages" in body or body.get("logprobs") is not None)
-    scored = echoed or body.get("prompt_logprobs") is not None
-    length = max(sum(map(len, sequences)), 1)
-    return Prompt("given" if given else "local", sequences, length, model, salt or None, reads_cache=not scored)
-
-
-_APIS: dict[str, Api] = {"/chat/completions": _chat, "/completions": _completions}
+_APIS = {
+    "/chat/completions": Api("chat", "/v1/chat/completions/render", lambda body, _: Query.of_chat(body)),
+    "/completions": Api("completions", "/v1/completions/render", _completions),
+    "/responses": Api("responses", "/v1/responses/render", lambda body, _: Query.of_chat(responses.as_chat(body))),
+    "/messages": Api("messages", "/v1/messages/render", lambda b, model: Query.of_chat(anthropic.as_chat(b, model))),
+    "/embeddings": Api("embeddings", None, _embeddings),
+    "/inference/v1/generate": Api("generate", None, _vllm_generate),
+    "/generate": Api("generate", None, _sglang_generate),
+}

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from extproc.prompts.errors import TokenizeError, invalid
+from extproc.prompts import media
+from extproc.prompts.errors import invalid
 from extproc.prompts.template import ChatTemplate
 
 Json = dict[str, Any]
@@ -23,8 +24,6 @@ _PART_FIELDS = {"type", "text", "refusal", "thinking", "closed", "name", "uuid"}
 
 def render(body: Json, template: ChatTemplate, defaults: Mapping[str, Any]) -> str:
     messages = [_message(message, template.wants_parts) for message in body["messages"]]
-    if not messages:
-        raise invalid("there are no messages")
     if not template.knows_developer and any(message["role"] == "developer" for message in messages):
         messages = _developer_as_system(messages)
     variables = {"tools": None, "documents": None, **defaults, **_variables(body), "messages": messages}
@@ -33,6 +32,19 @@ def render(body: Json, template: ChatTemplate, defaults: Mapping[str, Any]) -> s
     if variables["add_generation_prompt"]:
         raise invalid("continue_final_message needs add_generation_prompt set to false")
     return _render_unfinished(template, variables)
+
+
+def for_tokenize_route(body: Json) -> Json:
+    """The engine's /tokenize ignores some fields of a chat request, so they are passed as what they turn into."""
+    variables = _variables(body)
+    variables.pop("tools", None)
+    flags = {name: variables.pop(name) for name in ("add_generation_prompt", "continue_final_message")}
+    messages = [
+        {"reasoning": each["reasoning_content"]} | each if each.get("reasoning_content") else each
+        for each in body["messages"]
+    ]
+    tools = {"tools": body["tools"]} if body.get("tools") else {}
+    return {"messages": messages, "chat_template_kwargs": variables, **flags, **tools}
 
 
 def _variables(body: Json) -> Json:
@@ -88,6 +100,7 @@ def _content(role: str, content: Any, as_parts: bool) -> str | list[Json]:
         raise invalid("a message's content is neither text nor a list")
     parts = [part for each in given if (part := _part(each, role))]
     if not as_parts:
+        parts.sort(key=lambda part: not part.get("text", "").startswith(media.MARK))  # The engine puts media first.
         return "\n".join(text for part in parts if (text := part.get("text", part.get("name"))))
     if role == "tool" and all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
@@ -99,9 +112,9 @@ def _part(given: str | Json, role: str) -> Json | None:
     kind = part.get("type")
     if kind == "tool_reference":
         return {"type": kind, "name": part["name"]}
-    if kind not in _TEXT_FIELDS:
-        raise TokenizeError("media", "a message holds media, whose tokens only the engine can work out")
-    if (text := part.get(_TEXT_FIELDS[kind])) is None:
+    if media.is_media(part):
+        return {"type": "text", "text": media.marked(part)}
+    if (text := part.get(_TEXT_FIELDS[part["type"]])) is None:
         return None
     if role == "system" and kind == "text" and text.startswith(BILLING_HEADER):
         text = text.partition("\n")[2]

@@ -1,30 +1,41 @@
-"""Reads the prompt of any request, within a deadline, and never fails: at worst it gives a length and no keys."""
+"""Reads the prompt of any request, within a deadline, and never fails: at worst it gives a length and no keys.
+
+Ids come from the first source that works: given in the request, local, an engine, or approximate.
+"""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import structlog
 
 from extproc.prompts import apis
+from extproc.prompts.audit import Audit
 from extproc.prompts.errors import TokenizeError
-from extproc.prompts.model import Model
+from extproc.prompts.query import Query
+from extproc.prompts.sources import Local, Renderer, Sources
 from extproc.prompts.threads import pool_size
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Prompt, Request
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 DEADLINE_SECONDS = 2.0
 _SMALL_BODY = 64 * 1024  # About 2 ms of work. Below it, a hand-over to a thread costs more than it spares the loop.
 
 
 def keyless(request: Request) -> Prompt:
-    return Prompt("none", (), max(len(request.body) // 4, 1))
+    return Prompt("none", (), max(len(request.body) // 4, 1), exact=False)
 
 
 class PromptReader:
-    def __init__(self, model: Model | None, metrics: Metrics) -> None:
-        self._model, self._metrics = model, metrics
+    def __init__(self, local: Local, renderer: Renderer | None, metrics: Metrics, checks: Checks) -> None:
+        self._local, self._renderer, self._metrics = local, renderer, metrics
+        self._sources = Sources(local, metrics, checks)
+        self.audit = Audit(self._sources, renderer, metrics, checks) if renderer else None
         self._threads = ThreadPoolExecutor(pool_size(), "tokenize")
 
     def close(self) -> None:
@@ -32,13 +43,9 @@ class PromptReader:
 
     async def read(self, request: Request) -> Prompt:
         try:
-            if (api := apis.find_api(request.path)) is None:
-                reason = "other-path"
-            elif len(request.body) <= _SMALL_BODY:
-                return self._tokenize(api, request)
-            else:
-                async with asyncio.timeout(min(DEADLINE_SECONDS, request.patience or DEADLINE_SECONDS)):
-                    return await asyncio.get_running_loop().run_in_executor(self._threads, self._tokenize, api, request)
+            if api := apis.find_api(request.path):
+                return await self._read(api, request)
+            reason = "other-path"
         except TokenizeError as error:
             reason = error.reason
         except TimeoutError:
@@ -49,5 +56,55 @@ class PromptReader:
         self._metrics.fallbacks.labels(reason).inc()
         return keyless(request)
 
-    def _tokenize(self, api: apis.Api, request: Request) -> Prompt:
-        return apis.tokenize(api, apis.parse(request.body), self._model)
+    async def _read(self, api: apis.Api, request: Request) -> Prompt:
+        patience = min(DEADLINE_SECONDS, request.patience or DEADLINE_SECONDS)
+        deadline = asyncio.get_running_loop().time() + patience
+        query, outcome = await self._work(request, deadline, lambda: self._in_process(api, request.body))
+        if isinstance(outcome, Prompt):
+            if outcome.source == "local" and api.name not in self._sources.disputed:
+                self._sources.used(api, query, "local", None)
+                if self.audit and outcome.exact:
+                    self.audit.offer(api, request.body)
+            return outcome
+
+        # A template can fail on one request and work for the rest. That is no switch of source.
+        switched, reason = outcome is None, outcome.reason if outcome else "no-tokenizer"
+        # An engine's ids for media are the same for any image of one size, so they would make those look equal.
+        if self._renderer and not query.has_media():
+            try:
+                async with asyncio.timeout_at(deadline - 0.1 * patience):
+                    prompt = query.prompt("engine", await self._renderer.tokenize(api, query, request.body))
+            except TimeoutError:
+                reason = "deadline"
+            except TokenizeError as error:
+                reason = error.reason
+            else:
+                if switched:
+                    self._sources.used(api, query, "engine", None)
+                return prompt
+            if switched and (trouble := self._renderer.trouble):
+                self._sources.used(api, query, "approximate", trouble)
+        prompt = await self._work(request, deadline, query.approximated)
+        self._metrics.fallbacks.labels(reason).inc()
+        return prompt
+
+    def _in_process(self, api: apis.Api, body: bytes) -> tuple[Query, Prompt | TokenizeError | None]:
+        local = self._local
+        query = api.read(apis.parse(body), local.model)
+        if query.ids:
+            return query, query.given(local.context)
+        # For media our own tokens are the best that there are, even while an engine disputes them.
+        model = local.model if query.has_media() else self._sources.model_for(api, query)
+        try:
+            return query, query.tokenized(model, local.context) if model else None
+        except TokenizeError as error:
+            if error.reason == "invalid-body":
+                raise
+            return query, error
+
+    async def _work(self, request: Request, deadline: float, job: Callable[[], T]) -> T:
+        with apis.well_formed():
+            if len(request.body) <= _SMALL_BODY:
+                return job()
+            async with asyncio.timeout_at(deadline):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, job)

@@ -1,6 +1,7 @@
 """A chat template, rendered in a Jinja environment set up as the engine's is. One differing byte misses the cache."""
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
@@ -28,6 +29,13 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
         self.knows_developer = '"developer"' in text or "'developer'" in text
+        turns = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+        try:
+            # The engine's probe runs in a plainer environment: no clock, and no generation tag.
+            self.render({"messages": turns, "add_generation_prompt": False, "strftime_now": jinja2.Undefined()})
+            self.refuses_late_system = bool(re.search(r"\{%[-+]?\s*generation\b", text))
+        except TokenizeError:
+            self.refuses_late_system = True
 
     def render(self, variables: dict[str, Any]) -> str:
         try:

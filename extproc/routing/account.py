@@ -1,7 +1,7 @@
 """The work in flight on one endpoint: its prompts, and how much of each is still to be computed."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from extproc.values import Chain, Endpoint
 
@@ -18,6 +18,28 @@ class Part:
     exact: bool  # Whether events could confirm its blocks.
     confirmed: int  # Leading blocks that events place on the endpoint.
     done: float  # Leading tokens that it need not compute: cached, computed, or left to an earlier prompt.
+    novel_at: float | None = None  # When it was booked, if it had new blocks, which its engine should then announce.
+
+
+@dataclass(slots=True)
+class Tally:
+    """Prompt tokens of some requests: all of them, those we expected to be cached, and those the engine found."""
+
+    requests: int = 0
+    tokens: float = 0
+    expected: float = 0
+    found: float = 0
+
+    def add(self, tokens: float, expected: float, found: float = 0) -> None:
+        self.requests += 1
+        self.tokens += tokens
+        self.expected += expected
+        self.found += found
+
+    def take(self) -> "Tally":
+        taken = replace(self)
+        self.requests, self.tokens, self.expected, self.found = 0, 0, 0, 0
+        return taken
 
 
 class Account:
@@ -27,7 +49,9 @@ class Account:
         self.tokens = 0  # Distinct prompt tokens in flight.
         self.waiting: list[Part] = []  # Not yet computed, in order of arrival.
         self.unconfirmed: dict[Part, None] = {}
-        self.misses = 0  # Prompts in a row that ended well and that no event confirmed.
+        # New prompts in a row that ended well, and that were met by no event at all, or by none that matched.
+        self.silent = self.unmatched = 0
+        self.booked, self.reported = Tally(), Tally()
         self.rate = _FIRST_RATE
         self._prompts: list[Chain] = []  # Sorted, so a prompt's longest shared prefix is with a neighbour.
         self._advanced_at = now
@@ -35,7 +59,7 @@ class Account:
     @property
     def heard(self) -> bool:
         """Whether we can count on events to report this endpoint's progress."""
-        return self.endpoint.facts.publishes and self.misses < _SILENT_AFTER
+        return self.endpoint.facts.publishes and self.silent + self.unmatched < _SILENT_AFTER
 
     @property
     def guessing(self) -> bool:
@@ -46,6 +70,8 @@ class Account:
 
     def add(self, part: Part, now: float) -> None:
         self.advance(now)
+        if part.chain.tokens - part.done >= 2 * part.chain.block_size:
+            part.novel_at = now
         position = self._position(part.chain)
         self.tokens += part.chain.tokens - self._shared(part.chain, position)
         self._prompts.insert(position, part.chain)
@@ -70,7 +96,7 @@ class Account:
             while reached + step <= len(chain.keys) and chain.keys[reached + step - 1] in stored:
                 reached += step
             if reached > part.confirmed:
-                self.misses = 0
+                self.unmatched = 0
                 part.confirmed, part.done = reached, max(part.done, reached * chain.block_size)
             if part.exact and reached + step > len(chain.keys):
                 whole.append(part)
@@ -78,6 +104,15 @@ class Account:
             finished = set(whole)
             self.waiting = [part for part in self.waiting if part not in finished]
         return whole
+
+    def missed(self, part: Part) -> None:
+        if part.novel_at is None:
+            return
+        heard_at = self.endpoint.facts.heard_at
+        if heard_at is None or heard_at < part.novel_at:
+            self.silent += 1
+        else:
+            self.unmatched += part.exact
 
     def advance(self, now: float) -> None:
         """Where events cannot tell, assume that the endpoint works through its prompts in order at its usual rate."""

@@ -36,6 +36,8 @@ class Booking:
     parts: list[Part]
     booked_at: float
     work: float  # Prompt tokens to compute before its first token, its own included.
+    tokens: int
+    expected: float  # Of those tokens, the ones that we took to be cached.
     started: bool = False
     outcome: Outcome | None = None
 
@@ -89,18 +91,24 @@ class Ledger:
     def book(self, endpoint: Endpoint, parts: Sequence[Part], own: bool = True) -> Booking:
         account, now = self._accounts[endpoint], self._clock()
         account.requests += 1
+        tokens, expected = sum(part.chain.tokens for part in parts), sum(part.done for part in parts)
+        account.booked.add(tokens, expected)
         for part in parts:
             account.add(part, now)
             if part.confirmed < len(part.chain.keys):
                 account.unconfirmed[part] = None
                 self._family(part.chain)[part] = None
         self._post(account)
-        booking = Booking(next(self._ids), own, endpoint, list(parts), now, self._load[2, endpoint.slot])
+        booking = Booking(
+            next(self._ids), own, endpoint, list(parts), now, self._load[2, endpoint.slot], tokens, expected
+        )
         self._tell(booking)
         return booking
 
     def confirm(self, endpoint: Endpoint, stored: Words, block_size: int) -> None:
         account = self._accounts[endpoint]
+        if len(stored):
+            account.silent, endpoint.facts.heard_at = 0, self._clock()
         if account.unconfirmed and len(stored):
             for part in account.confirm(set(stored.tolist()), block_size):
                 self._settle(account, part)
@@ -154,7 +162,7 @@ class Ledger:
             # Where events do speak, their silence about a stream whose end we did not see means that it was cut.
             if outcome is Outcome.DONE or not (part.exact and account.heard):
                 self._remember(part)
-            account.misses += part.exact
+            account.missed(part)
 
     def _tell(self, booking: Booking) -> None:
         if booking.own and self.observer:

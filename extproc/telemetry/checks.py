@@ -18,25 +18,40 @@ class Check:
 class Checks:
     def __init__(self) -> None:
         self._problems: dict[str, dict[str, str]] = {}
+        self._hints: set[tuple[str, str]] = set()
 
-    def report(self, name: str, problem: str | None, subject: str = "") -> None:
-        """State what is wrong with one subject of a check, such as an endpoint, or None if nothing is."""
-        problems = self._problems.setdefault(name, {})
-        about = {"check": name, "subject": subject} if subject else {"check": name}
-        if problem is None:
-            if problems.pop(subject, None) is not None:
-                log.info("check passes again", **about)
+    def report(self, name: str, problem: str | None, subject: str = "", only_a_hint: bool = False) -> None:
+        """State what is wrong with one subject of a check, such as an endpoint, or None if nothing is.
+
+        A hint is shown in the same way, and does not fail the check.
+        """
+        problems, key = self._problems.setdefault(name, {}), (name, subject)
+        if problem is None and subject not in problems:
             return
-        if subject not in problems:
-            log.warning("check fails", **about, detail=problem)
-        problems[subject] = problem
+        about = {"check": name, "subject": subject} if subject else {"check": name}
+        failed = subject in problems and key not in self._hints
+        if problem is None:
+            del problems[subject]
+            if failed:
+                log.info("check passes again", **about)
+        else:
+            if not only_a_hint and not failed:
+                log.warning("check fails", **about, detail=problem)
+            elif subject not in problems:
+                log.info("hint", **about, detail=problem)
+            problems[subject] = problem
+        (self._hints.add if problem and only_a_hint else self._hints.discard)(key)
 
     def forget(self, subject: str) -> None:
-        for problems in self._problems.values():
+        for name, problems in self._problems.items():
             problems.pop(subject, None)
+            self._hints.discard((name, subject))
 
     def all(self) -> list[Check]:
-        return [Check(name, not problems, _detail(problems)) for name, problems in sorted(self._problems.items())]
+        return [
+            Check(name, all((name, subject) in self._hints for subject in problems), _detail(problems))
+            for name, problems in sorted(self._problems.items())
+        ]
 
 
 def _detail(problems: dict[str, str]) -> str:

@@ -19,6 +19,12 @@ class Metrics:
         self.responses = self._counter("responses", "Routed requests, by how they ended.", "outcome")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens routed.")
         self.predicted_tokens = self._counter("predicted_cached_tokens", "Prompt tokens that events showed as cached.")
+        self._queried = self._counter(
+            "observed_prompt_tokens", "Prompt tokens that the engines looked up, by their count."
+        )
+        self._found = self._counter("observed_cached_tokens", "Prompt tokens that they found cached: the tokens saved.")
+        self.switches = self._counter("token_source_switches", "Changes of an API's source of token ids.", "to")
+        self.audits = self._counter("token_audits", "Comparisons of our token ids with an engine's.", "result")
         self.batches = self._counter("event_batches", "KV event batches applied.")
         self.event_errors = self._counter("event_errors", "KV events and batches that could not be decoded.")
         self.gaps = self._counter("event_gaps", "Gaps in an event stream, by how they ended.", "result")
@@ -26,6 +32,7 @@ class Metrics:
         self.snapshots = self._counter("snapshots_loaded", "Snapshots taken over from Redis.")
         self.sharing_errors = self._counter("sharing_errors", "Values from Redis that were damaged or not ours.")
         self.pick_seconds = self._seconds("pick", "Time from a whole request to its endpoint.")
+        self.loop_lag = self._seconds("event_loop_lag", "How late the event loop runs a timer.")
         self.sharing_seconds = self._seconds("sharing_lag", "Time for another replica's news to reach this one.")
 
     def picked(self, prompt: Prompt, cached: float, expected: float, seconds: float) -> None:
@@ -34,6 +41,10 @@ class Metrics:
         self.predicted_tokens.inc(cached)
         self.hit_rate.add(expected, prompt.length)
         self.pick_seconds.observe(seconds)
+
+    def observed(self, queried: float, found: float) -> None:
+        self._queried.inc(queried)
+        self._found.inc(found)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvpick_{name}", meaning, labels, registry=self.registry)

@@ -56,6 +56,7 @@ async def test_a_gap_is_replayed_or_else_demotes_what_came_before(rig, config, f
     assert await held(picker, engine, bodies) == [filled, filled, True]
     assert await held(picker, engine, bodies, "expected_tokens") == [True, filled, True]
     assert await picker.metric(f'kvpick_event_gaps_total{{result="{"replayed" if filled else "lost"}"}}') == 1
+    assert list(await picker.failing_after_next_check()) == ["event-gaps"] * (not filled)
 
 
 @pytest.mark.parametrize("replay_port", [0, None])
@@ -101,6 +102,7 @@ async def test_garbage_on_the_event_port_is_counted_and_disturbs_nothing(rig):
     await until(handled)
     assert (await picker.endpoints())[engine.address]["blocks"] == 7
     assert await picker.metric("kvpick_event_errors_total") == 2
+    assert list(await picker.failing_after_next_check()) == ["event-format"]
 
 
 @pytest.mark.parametrize("topic", [True, False])

@@ -11,6 +11,8 @@ from extproc.index.events import decode
 from extproc.index.prefixes import Index
 from extproc.picker import Picker
 from extproc.prompts.reader import PromptReader
+from extproc.prompts.sources import Local
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Member, Request
 from tests.support import Clock
@@ -54,7 +56,7 @@ class Bench:
         _, self.endpoints = self.fleet.update([Member("127.0.0.1", 8000 + n) for n in range(endpoints)])
         for endpoint in self.endpoints:
             endpoint.facts.publishes = publishes
-        self.picker = Picker(self.fleet, PromptReader(model, self.metrics), self.metrics)
+        self.picker = Picker(self.fleet, PromptReader(Local(model), None, self.metrics, Checks()), self.metrics)
 
     def feed(self, number, *events):
         batch = decode(payload(*events))

@@ -92,7 +92,18 @@ class Replica(Client):
         return {each["address"]: each for each in (await self.state())["endpoints"]}
 
     async def failing(self):
-        return {check["name"]: check["detail"] for check in (await self.state())["checks"] if not check["ok"]}
+        # Whether the loop lags depends on how busy the test machine is.
+        checks = [check for check in (await self.state())["checks"] if check["name"] != "event-loop"]
+        return {check["name"]: check["detail"] for check in checks if not check["ok"]}
+
+    async def failing_after_next_check(self):
+        rounds = await self.metric("kvpick_event_loop_lag_seconds_count")
+
+        async def ran():
+            return await self.metric("kvpick_event_loop_lag_seconds_count") > rounds
+
+        await until(ran)
+        return await self.failing()
 
     async def explain(self, path, body, **options):
         return (await self.send(f"/explain{path}", body, **options)).json

@@ -17,7 +17,7 @@ class ScriptedEngine:
         self.port, self._first, self._listeners = free_port(), free_port(listeners + 1), listeners
         self.address = f"127.0.0.1:{self.port}"
         self._buffer, self._tells_start = deque(maxlen=replay_buffer), tells_start
-        self.page = ""
+        self.page, self.routes = "", []
 
     def spec(self, listener=0):
         replay = f",replay={self._first + self._listeners}" if self._buffer.maxlen else ""
@@ -29,7 +29,7 @@ class ScriptedEngine:
 
         self._open()
         application = web.Application()
-        application.router.add_get("/metrics", metrics)
+        application.add_routes([web.get("/metrics", metrics), *self.routes])
         self._runner = web.AppRunner(application, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()

@@ -10,14 +10,15 @@ from extproc.prompts import apis
 from extproc.prompts.errors import LoadError
 from extproc.prompts.model import Model
 from extproc.prompts.reader import PromptReader
+from extproc.prompts.sources import Local
 from extproc.prompts.template import ChatTemplate
 from extproc.prompts.threads import pool_size
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Request
 from tests.support import RECORDINGS, SMOL, recorded
 
 CASES = [case for name in ("tokenize-cases.jsonl", "tokenize-models.jsonl") for case in recorded(name)]
-CASES = [case for case in CASES if case["path"].endswith("completions")]
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def load(name, template):
 async def read(model, path, body, **more):
     metrics = Metrics()
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    prompt = await PromptReader(model, metrics).read(Request(path, raw, **more))
+    prompt = await PromptReader(Local(model), None, metrics, Checks()).read(Request(path, raw, **more))
     return prompt, [sample.labels["reason"] for sample in metrics.fallbacks.collect()[0].samples[:1]]
 
 
@@ -66,7 +67,7 @@ async def test_a_body_that_only_a_lenient_parser_takes_is_still_exact(smol, raw)
 
 async def test_a_large_prompt_is_read_off_the_loop_and_given_up_at_the_deadline(smol, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(apis, "tokenize", lambda *_: release.wait(30))
+    monkeypatch.setattr(apis, "parse", lambda *_: release.wait(30))
     prompt, fallbacks = await read(smol, "/v1/completions", {"prompt": "word " * 50_000}, patience=0.01)
     release.set()
     assert (prompt.source, fallbacks) == ("none", ["deadline"])
@@ -77,7 +78,7 @@ def test_many_threads_share_one_tokenizer(smol):
     bodies = [{"messages": [{"role": "user", "content": f"Pier {n} opens  at {n * 7}. " * 200}]} for n in range(64)]
 
     def tokenize(body):
-        return apis.tokenize(api, body, smol).sequences[0].tolist()
+        return api.read(body, smol).tokenized(smol, None).sequences[0].tolist()
 
     with ThreadPoolExecutor(32) as threads:
         assert list(threads.map(tokenize, bodies * 4)) == list(map(tokenize, bodies)) * 4
@@ -119,3 +120,36 @@ def test_load_errors_name_their_cause(tmp_path):
         Model(str(tmp_path / "absent"))
     with pytest.raises(LoadError, match="line 2"):
         Model(str(RECORDINGS / "tiny-bos"), "\n{% if %}")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "like"),
+    [
+        ("/v1/embeddings", {"input": ["a b", "c"]}, {"prompt": ["a b", "c"]}),
+        ("/v1/embeddings", {"input": [[5, 6]]}, {"prompt": [5, 6]}),
+        ("/inference/v1/generate", {"token_ids": [5, 6], "model": "m"}, {"prompt": [5, 6], "model": "m"}),
+        ("/generate", {"input_ids": [[5], [6]], "lora_path": "m"}, {"prompt": [[5], [6]], "model": "m"}),
+        ("/generate", {"text": "a b", "cache_salt": "s"}, {"prompt": "a b", "cache_salt": "s"}),
+    ],
+)
+async def test_embeddings_and_generate_routes_read_like_completions(path, body, like):
+    model = load("tiny-bos", "default")
+    prompts = [(await read(model, *each))[0] for each in ((path, body), ("/v1/completions", like))]
+    ours, theirs = ((p.source, p.model, p.salt, [ids.tolist() for ids in p.sequences]) for p in prompts)
+    assert ours == theirs
+    assert ours[0] != "none"
+
+
+def test_truncating_to_the_context_leaves_room_for_output():
+    api = apis.find_api("/v1/completions")
+    query = api.read({"prompt": list(range(100)), "truncate_prompt_tokens": -1}, None)
+    assert query.given(context=10).sequences[0].tolist() == list(range(91, 100))
+
+
+async def test_a_late_system_message_moves_to_the_front_if_the_template_refuses_it():
+    strict = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' and not loop.first }}"
+    strict += "{{ m.content }}|{% endfor %}"
+    turns = [{"role": "user", "content": "u"}, {"role": "system", "content": "late"}]
+    model = Model(str(RECORDINGS / "tiny-bos"), strict)
+    prompt, _ = await read(model, "/v1/messages", {"system": "early", "messages": turns})
+    assert prompt.sequences[0].tolist() == model.encoder.encode("earlylate|u|").tolist()

@@ -1,0 +1,80 @@
+"""The picker's two steps for use in any program, with no server: request body to token ids, and ids to overlap."""
+
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from extproc.index.events import decode
+from extproc.index.prefixes import Index
+from extproc.prompts import apis, media
+from extproc.prompts.errors import TokenizeError
+from extproc.prompts.model import Model
+from extproc.prompts.query import as_ids
+from extproc.routing.pool import Pool
+from extproc.values import Member, Prompt
+
+_PATHS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenized:
+    prompts: list[list[int]]  # One for each prompt of a batch. With media, only the ids before the first item.
+    model: str | None
+    salt: str | None
+
+
+class Tokenizer:
+    """Gives the ids that vLLM would compute. Threads may share one."""
+
+    def __init__(
+        self, model: str, *, chat_template: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        """`model` is a hub name or a folder, and `chat_template` a template's text. Raises LoadError."""
+        self._model = Model(model, chat_template, chat_template_kwargs)
+
+    def tokenize(self, body: Mapping[str, Any] | bytes | str, path: str | None = None) -> Tokenized:
+        """Raises TokenizeError. Without `path`, a body with `messages` is a chat and one with `prompt` a completion."""
+        parsed = dict(body) if isinstance(body, Mapping) else apis.parse(body)
+        if not (api := apis.find_api(path or next((known for key, known in _PATHS.items() if key in parsed), ""))):
+            raise TokenizeError("other-path", "give the path of an API that has a prompt, such as /v1/responses")
+        query = api.read(parsed, self._model)
+        with apis.well_formed():
+            prompt = query.given(None) if query.ids else query.tokenized(self._model, None)
+        return Tokenized([media.known_ids(ids).tolist() for ids in prompt.sequences], prompt.model, prompt.salt)
+
+
+class PrefixIndex:
+    """Which endpoint holds how much of a prompt, from the KV events that you feed it. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._index = Index(secrets.token_bytes(32), time.monotonic)
+        self._pool = Pool()
+
+    def apply(self, endpoint: str, payload: bytes) -> None:
+        """Take the last frame of an event message; give an endpoint's in order.
+
+        Raises ValueError if some of it cannot be decoded, after applying the rest.
+        """
+        members = [each.member for each in self._pool]
+        if (member := Member(endpoint, 0)) not in members:
+            self._index.add(self._pool.update([*members, member])[1][0])
+        known, batch = next(each for each in self._pool if each.member == member), decode(payload)
+        self._index[known].apply(batch.events)
+        self._index.changed(known)
+        if batch.errors:
+            raise ValueError(f"{batch.errors} of the payload's events cannot be decoded")
+
+    def remove(self, endpoint: str) -> None:
+        """Forget an endpoint, as when it leaves or its engine restarts."""
+        for gone in self._pool.update([each.member for each in self._pool if each.member.host != endpoint])[0]:
+            self._index.remove(gone)
+
+    def score(self, token_ids: Sequence[int], *, adapter: str | None = None, salt: str | None = None) -> dict[str, int]:
+        """The `cached_tokens` that each endpoint would report. Raises TokenizeError if these are not token ids."""
+        with apis.well_formed():
+            sequences = [as_ids(list(token_ids))] if len(token_ids) else []
+        keys = self._index.keys(Prompt("given", sequences, len(token_ids), salt=salt), adapter)
+        cached = self._index.overlap(keys).cached.sum(axis=0)
+        return {each.member.host: int(cached[each.slot]) for each in self._pool}

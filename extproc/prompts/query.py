@@ -1,0 +1,135 @@
+"""A request in one of the two shapes that all APIs reduce to, and the ways to get its ids without an engine."""
+
+import json
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from extproc.prompts import media
+from extproc.prompts.chat import Json
+from extproc.prompts.errors import invalid
+from extproc.prompts.model import Model
+from extproc.values import Prompt, Tokens, TokenSource
+
+MAX_PROMPTS = 1024
+
+
+@dataclass(slots=True)
+class Query:
+    options: Json  # Under the names of the completions and chat APIs. A chat's messages are here too.
+    texts: Sequence[str] = ()
+    ids: Sequence[Tokens] = ()
+    items: Sequence[tuple[int, str]] = ()  # Media outside any message: a position among the ids, and a digest.
+
+    @classmethod
+    def of_prompts(cls, options: Json, given: Any, items: Sequence[tuple[int, str]] = ()) -> Self:
+        prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        if not isinstance(prompts, list) or len(prompts) > MAX_PROMPTS:
+            raise invalid(f"the prompt is not a text, token ids or a list of at most {MAX_PROMPTS} of them")
+        if all(isinstance(each, str) and each for each in prompts):
+            return cls(options, texts=prompts, items=items)
+        return cls(options, ids=list(map(as_ids, prompts)), items=items)
+
+    @classmethod
+    def of_chat(cls, body: Json) -> Self:
+        if ids := (body.get("kv_transfer_params") or {}).get("prompt_token_ids"):
+            return cls(body, ids=[as_ids(ids)])
+        if not body["messages"] or not isinstance(body["messages"], list):
+            raise invalid("there are no messages")
+        return cls(body)
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(self.options.get(key), str | None) for key in ("model", "cache_salt")):
+            raise invalid("the model or the cache salt is not text")
+
+    @property
+    def is_chat(self) -> bool:
+        return not (self.texts or self.ids)
+
+    def has_media(self) -> bool:
+        contents = (message.get("content") for message in self.options["messages"]) if self.is_chat else ()
+        return bool(self.items) or any(media.is_media(p) for each in contents if isinstance(each, list) for p in each)
+
+    def prompt(self, source: TokenSource, sequences: Sequence[Tokens], exact: bool = True) -> Prompt:
+        options = self.options
+        # The engine computes the whole prompt again when it must report on each of its tokens.
+        echoed = options.get("echo") and (self.is_chat or options.get("logprobs") is not None)
+        reads_cache = not echoed and options.get("prompt_logprobs") is None
+        length = max(sum(map(len, sequences)), 1)
+        return Prompt(
+            source, sequences, length, options.get("model"), options.get("cache_salt") or None, reads_cache, exact
+        )
+
+    def given(self, context: int | None) -> Prompt:
+        return self.prompt(
+            "given", [self._with_items(self.truncated(ids, context)) for ids in self.ids], not self.items
+        )
+
+    def tokenized(self, model: Model, context: int | None) -> Prompt:
+        encoder, salt, sequences = model.encoder, self.options.get("cache_salt"), []
+        special = self.options.get("add_special_tokens", not self.is_chat)
+        has_media = self.has_media()
+        for text in self.texts or [model.chat_text(self.options)]:
+            if has_media and self.is_chat:
+                # A template that drops the items must not make different ones look equal.
+                pieces = (text if media.MARK in text else media.marked(self.options["messages"]) + text).split(
+                    media.MARK
+                )
+                ids = np.concatenate(
+                    [media.stand_in(p) if n % 2 else encoder.encode(p, salt) for n, p in enumerate(pieces)]
+                )
+            else:
+                ids = encoder.encode(text, salt)
+            if special and (added := len(encoder.before) + len(encoder.after)):
+                # The tokenizer truncates around its special tokens. Given a side, the engine truncates afterwards.
+                if self.options.get("truncation_side") is None:
+                    ids = self.truncated(ids, context, added)
+                ids = np.concatenate([encoder.before, ids, encoder.after])
+            sequences.append(self._with_items(self.truncated(ids, context)))
+        return self.prompt("local", sequences, not has_media)
+
+    def approximated(self) -> Prompt:
+        """Four bytes for a token. A conversation's next turn begins with the same bytes, and that is all we need."""
+        texts = self.texts or [self._transcript()]
+        raws = [text.encode("utf-8", "surrogatepass") for text in texts]
+        sequences = [self._with_items(np.frombuffer(raw, np.uint32, len(raw) // 4)) for raw in raws]
+        return self.prompt("approximate", sequences, exact=False)
+
+    def truncated(self, ids: Tokens, context: int | None, reserved: int = 0) -> Tokens:
+        options = self.options
+        limit = options.get("truncate_prompt_tokens")
+        if limit is not None and limit < 0:
+            limit = context and context - bool(options.get("max_tokens") or options.get("max_completion_tokens"))
+        if limit is None or len(ids) <= (limit := max(limit - reserved, 0)):
+            return ids
+        return ids[:limit] if options.get("truncation_side") == "right" else ids[len(ids) - limit :]
+
+    def _with_items(self, ids: Tokens) -> Tokens:
+        for position, digest in sorted(self.items, reverse=True)[-MAX_PROMPTS:]:
+            ids = np.insert(ids, position, media.stand_in(digest)[:16])  # The given ids already have its length.
+        return ids
+
+    def _transcript(self) -> str:
+        options = self.options
+        lines = [json.dumps([options.get(key) for key in ("tools", "documents", "chat_template_kwargs")])]
+        for message in options["messages"]:
+            content = message.get("content")
+            parts = [content] if isinstance(content, str) else content or []
+            texts = [
+                p if isinstance(p, str) else media.digest(p) if media.is_media(p) else p.get("text") or ""
+                for p in parts
+            ]
+            lines += [message["role"], *texts, json.dumps(message.get("tool_calls"))]
+        return "\n".join(lines)
+
+
+def as_ids(values: Any) -> Tokens:
+    if not isinstance(values, list) or not values:
+        raise invalid("a prompt is empty, or texts and token ids are mixed")
+    ids = np.frombuffer(array("I", values), np.uint32)
+    if ids.max() >= media.FIRST_STAND_IN:
+        raise invalid("a token id is out of range")
+    return ids

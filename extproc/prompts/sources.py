@@ -1,0 +1,73 @@
+"""Which source of token ids is in use for each API, and why. Every switch is counted, and logged once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import structlog
+
+from extproc.prompts.apis import Api
+from extproc.prompts.model import Model
+from extproc.prompts.query import Query
+from extproc.telemetry.checks import Checks
+from extproc.telemetry.metrics import Metrics
+from extproc.values import Tokens, TokenSource
+
+log = structlog.get_logger()
+
+
+class Renderer(Protocol):
+    """Tokenizing by an engine."""
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it last could not be used, if that still holds."""
+
+    async def tokenize(self, api: Api, query: Query, body: bytes) -> Sequence[Tokens]:
+        """Raises TokenizeError."""
+
+
+@dataclass(slots=True)
+class Local:
+    """What we have for tokenizing in process. It changes as models are found and as engines dispute our ids."""
+
+    model: Model | None = None
+    lack: str = "No engine has named its model yet."  # Why there is no model, and what to do.
+    context: int | None = None
+
+
+class Sources:
+    def __init__(self, local: Local, metrics: Metrics, checks: Checks) -> None:
+        self.local, self._metrics, self._checks = local, metrics, checks
+        self.disputed: set[str] = set()
+        self._in_use: dict[str, TokenSource] = {}
+
+    def model_for(self, api: Api, query: Query) -> Model | None:
+        return None if self._why_not_local(api, query) else self.local.model
+
+    def used(self, api: Api, query: Query, source: TokenSource, trouble: str | None) -> None:
+        before = self._in_use.get(api.name, "local")
+        self._in_use[api.name] = source
+        if source == before:
+            return
+        cause = " ".join(filter(None, [self._why_not_local(api, query), trouble]))
+        self._metrics.switches.labels(source).inc()
+        log.info("token source switched", api=api.name, to=source, cause=cause or "Local ids are available again.")
+        detail = None if source == "local" else f"{cause} Meanwhile {_MEANWHILE[source]}."
+        self._checks.report("tokenizer", detail, api.name, only_a_hint=source == "engine")
+
+    def _why_not_local(self, api: Api, query: Query) -> str | None:
+        model = self.local.model
+        if model is None:
+            return self.local.lack
+        if api.name in self.disputed:
+            return "Our token ids differ from the engine's."
+        if query.is_chat and not model.has_template:
+            return f"{model.name} has no chat template; if the engines use one, give it with --chat-template."
+        return None
+
+
+_MEANWHILE = {
+    "engine": "an engine tokenizes each request, which is exact but slower",
+    "approximate": "prompts are matched by their bytes and routing history, which is approximate",
+}

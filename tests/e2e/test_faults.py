@@ -1,0 +1,90 @@
+"""Set-ups that silently break other routers: the right check must fire, and the hit rate must hold."""
+
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from extproc.gateway.envoy_config import round_robin_config
+from extproc.workload import run_chats
+from tests.support import RECORDINGS, free_port
+from tests.support.rig import MODEL, Rig, spec
+
+ENGINES = 5
+WRONG_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+
+
+def chats(client, seed):
+    return run_chats(client.url, MODEL, chats=20, turns=5, at_once=4, words=600, seed=seed)
+
+
+@pytest.fixture(scope="module")
+def healthy(demo_model):
+    """The hit rate of a run with no fault and no settings, which raises no check and leaves round robin far behind."""
+
+    async def run():
+        async with Rig(demo_model) as rig:
+            engines, picker, front = await rig.pool(ENGINES, settings={"tokenizer": None})
+            port = free_port()
+            plain = await rig.envoy(
+                round_robin_config("127.0.0.1", port, [("127.0.0.1", e.port) for e in engines]), port
+            )
+            ours, theirs = await chats(front, 1), await chats(plain, 2)
+            picker.app.fleet.ledger.expire(everything=True)
+            assert ours.hit_rate > theirs.hit_rate + 0.30
+            assert await picker.failing_after_next_check() == {}
+            return ours.hit_rate
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "words"),
+    [
+        ("template", "token-ids", "--chat-template"),
+        ("template, and engines that do not tokenize", "token-ids", "--chat-template"),
+        ("tokenizer", "token-ids", "--tokenizer"),
+        ("events off", "events", "--kv-events-config"),
+        ("event port", "events", "--kv-events-port"),
+    ],
+)
+@pytest.mark.parametrize("response", ["FULL_DUPLEX_STREAMED", "NONE"])
+async def test_a_fault_is_named_and_the_hit_rate_holds(rig, healthy, tmp_path, response, fault, check, words):
+    tokenizing = "do not tokenize" not in fault
+    engines = await rig.engines(ENGINES - 1, render=tokenizing, tokenize=tokenizing)
+    engines += await rig.engines(
+        1, render=tokenizing, tokenize=tokenizing, events_port=None if fault == "events off" else 0
+    )
+    settings = {"endpoint": tuple(engine.address for engine in engines)}
+    if fault.startswith("template"):
+        (path := tmp_path / "wrong.jinja").write_text(WRONG_TEMPLATE)
+        settings["chat_template"] = path
+    elif fault == "tokenizer":
+        settings["tokenizer"] = str(RECORDINGS / "tiny-bos")
+    elif fault == "event port":
+        settings["endpoint"] = (*map(spec, engines[:-1]), f"{engines[-1].address},events={free_port()}")
+    picker = await rig.picker(engines, wait=False, **settings)
+    await picker.listening(*engines[:-1])
+    front, began = await rig.front(picker, response=response), time.monotonic()
+    for seed in itertools.count(1):
+        assert (await chats(front, seed)).hit_rate > healthy - 0.05
+        if seed > 1 and (failing := await picker.failing()):
+            break
+        assert time.monotonic() - began < 30
+    assert list(failing) == [check]
+    assert words in failing[check]
+    assert check == "token-ids" or failing[check].startswith(f"{engines[-1].address}: ")
+
+
+async def test_a_start_against_warm_engines_with_no_replay_raises_nothing_and_becomes_exact(rig, healthy):
+    engines = await rig.engines(ENGINES, replay_port=None)
+    for number, engine in enumerate(engines):
+        await run_chats(rig.direct(engine).url, MODEL, chats=1, turns=1, at_once=1, words=600, seed=100 + number)
+    picker = await rig.picker(engines)
+    result = await chats(await rig.front(picker), 1)
+    picker.app.fleet.ledger.expire(everything=True)
+    assert result.hit_rate > healthy - 0.05
+    assert await picker.failing_after_next_check() == {}
+    assert await picker.metric("kvpick_predicted_cached_tokens_total") > 0.9 * result.cached_tokens
+    assert sum(each["history_blocks"] for each in (await picker.endpoints()).values()) == 0

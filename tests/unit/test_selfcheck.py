@@ -1,0 +1,61 @@
+import pytest
+
+from extproc.routing.ledger import Outcome
+from extproc.selfcheck import SelfCheck
+from extproc.telemetry.checks import Checks
+from tests.support.fleets import Bench, ids, stored
+
+
+class Checked(Bench):
+    def __init__(self, **options):
+        super().__init__(1, **options)
+        self.checks = Checks()
+        self.selfcheck = SelfCheck(self.fleet, self.metrics, self.checks)
+
+    def failing(self, lag=0.0):
+        self.wait(3)
+        self.selfcheck.run(lag)
+        return [check.name for check in self.checks.all() if not check.ok]
+
+
+async def test_silence_counts_only_after_traffic_with_new_blocks_and_ends_with_the_next_event():
+    bench, hot = Checked(), ids(161)
+    bench.feed(0, stored(hot))
+    bench.wait(86_400)
+    for _ in range(10):
+        bench.picker.finish(await bench.pick(hot), Outcome.DONE)
+    assert bench.failing() == []
+    for _ in range(3):
+        bench.picker.finish(await bench.pick(ids(161)), Outcome.DONE)
+    assert bench.failing() == ["events"]
+    bench.feed(0, stored(ids(16)))
+    assert bench.failing() == []
+
+
+@pytest.mark.parametrize("by_usage", [True, False])
+async def test_predictions_are_compared_with_usage_or_else_with_the_counters(by_usage):
+    bench, hot = Checked(), ids(161)
+    bench.feed(0, stored(hot))
+    facts = bench.endpoints[0].facts
+    for found, bypassing, failing in [(160, 0, []), (0, 0, ["predictions"]), (160, 0, []), (160, 9000, [])]:
+        for _ in range(20):
+            pick = await bench.pick(hot)
+            if by_usage:
+                bench.picker.reported(pick, found)
+            bench.picker.finish(pick, Outcome.DONE)
+        facts.queried, facts.hit = 20 * 161 + bypassing, 20 * found
+        assert bench.failing() == failing
+
+
+def test_a_full_index_is_reported_until_it_has_room():
+    bench = Checked(max_bytes=10_000)
+    bench.feed(0, stored(ids(3200)))
+    assert bench.failing() == ["index-memory"]
+    bench.wait(60)
+    assert bench.failing() == []
+
+
+def test_only_lasting_loop_lag_is_reported():
+    bench = Checked()
+    assert bench.failing(lag=5) == []
+    assert [bench.failing(lag=0.3) for _ in range(6)][-1] == ["event-loop"]
