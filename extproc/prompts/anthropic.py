@@ -23,7 +23,7 @@ def as_chat(body: Json, model: Model | None) -> Json:
     if (body.get("thinking") or {}).get("type") == "disabled":
         effort = model.least_effort if model else "none"
     passed = {key: body.get(key) for key in ("model", "cache_salt", "chat_template_kwargs", "kv_transfer_params")}
-    return passed | {"messages": messages, "tools": list(map(_tool, _tools(body))) or None, "reasoning_effort": effort}
+    return passed | {"messages": messages, "tools": _tools(body), "reasoning_effort": effort}
 
 
 def _system_text(content: str | list[Json]) -> str:
@@ -75,19 +75,19 @@ def _image(block: Json) -> Json:
     return {"type": "image_url", "image_url": block.get("source")}
 
 
-def _tools(body: Json) -> list[Json]:
-    """The declared tools, with the additions and removals that the conversation has made."""
-    declared = body.get("tools") or []
+def _tools(body: Json) -> list[Json] | None:
+    """The declared tools, with the additions and removals that the conversation has made. Empty is not absent."""
+    declared = body.get("tools")
     blocks = [block for each in body["messages"] if not isinstance(each["content"], str) for block in each["content"]]
     if not (changes := [block for block in blocks if block["type"] in ("tool_addition", "tool_removal")]):
-        return list(declared)
-    tools, present = {tool["name"]: tool for tool in declared}, {}
+        return None if declared is None else list(map(_tool, declared))
+    tools, present = {tool["name"]: tool for tool in declared or ()}, {}
     for block in changes:
         change = block["tool"]
         name = change.get("definition", change)["name"]
         tools[name] = change.get("definition") or tools[name] | {"defer_loading": None}
         present[name] = block["type"] == "tool_addition"
-    return [tool for name, tool in tools.items() if present.get(name, True)]
+    return [_tool(tool) for name, tool in tools.items() if present.get(name, True)]
 
 
 def _tool(tool: Json) -> Json:

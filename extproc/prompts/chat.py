@@ -19,7 +19,12 @@ _TEXT_FIELDS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-_PART_FIELDS = {"type", "text", "refusal", "thinking", "closed", "name", "uuid"}
+# Keys that some kind of part declares. Only the others reach the template.
+_PART_FIELDS = {"type", "text", "refusal", "thinking", "closed", "name", "uuid", "data", "prompt_cache_breakpoint"}
+
+
+class Verbatim(Json):
+    """A message that skips the chat API's validation, which reorders keys and accepts `reasoning_content`."""
 
 
 def render(body: Json, template: ChatTemplate, defaults: Mapping[str, Any]) -> str:
@@ -57,7 +62,7 @@ def _variables(body: Json) -> Json:
     }
     if fields["reasoning_effort"] is not None and "enable_thinking" not in given:
         fields["enable_thinking"] = fields["reasoning_effort"] != "none"
-    tools = {"tools": [_tool(tool) for tool in body["tools"]]} if body.get("tools") else {}
+    tools = {"tools": [_tool(tool) for tool in body["tools"]]} if body.get("tools") is not None else {}
     return {
         name: value for part in (tools, given, fields) for name, value in part.items() if value not in (None, "auto")
     }
@@ -80,17 +85,20 @@ def _message(given: Json, as_parts: bool) -> Json:
         message = {"role": role, "content": _content(role, content, as_parts)}
     if len(given) == 2 and "content" in given and role != "developer":
         return message
+    verbatim = isinstance(given, Verbatim)
     if role == "assistant":
         if given.get("tool_calls"):
-            message["tool_calls"] = [_tool_call(call) for call in given["tool_calls"]]
-        reasoning = given["reasoning"] if given.get("reasoning") is not None else given.get("reasoning_content")
+            message["tool_calls"] = [_tool_call(call, verbatim) for call in given["tool_calls"]]
+        if (reasoning := given.get("reasoning")) is None and not verbatim:
+            reasoning = given.get("reasoning_content")
         if reasoning is not None:
             message["reasoning"] = message["reasoning_content"] = reasoning
     elif role == "tool" and "tool_call_id" in given:
         message["tool_call_id"] = given["tool_call_id"]
     message.update((key, given[key]) for key in ("name", "task") if isinstance(given.get(key), str))
     if role == "developer":
-        message["tools"] = given.get("tools")
+        tools = given.get("tools")
+        message["tools"] = _developer_tools(tools) if tools and not verbatim else tools
     return message
 
 
@@ -123,7 +131,7 @@ def _part(given: str | Json, role: str) -> Json | None:
     return {"type": "text", "text": text} | {key: value for key, value in part.items() if key not in _PART_FIELDS}
 
 
-def _tool_call(call: Json) -> Json:
+def _tool_call(call: Json, verbatim: bool) -> Json:
     given = call["function"]
     arguments = given.get("arguments")
     if isinstance(arguments, str):
@@ -131,8 +139,23 @@ def _tool_call(call: Json) -> Json:
             arguments = json.loads(arguments)
         except ValueError:
             arguments = None
-    function = {"arguments": arguments if isinstance(arguments, dict) else {}, "name": given["name"]}
-    return _leading({"id": call.get("id"), "function": _leading(function, given), "type": "function"}, call)
+    arguments = arguments if isinstance(arguments, dict) else {}
+    if verbatim:
+        return call | {"function": given | {"arguments": arguments}}
+    function = _leading({"arguments": arguments, "name": given["name"]}, given)
+    return _leading({"id": call.get("id"), "function": function, "type": "function"}, call)
+
+
+def _developer_tools(tools: list[Json]) -> list[Json]:
+    """Validation puts the keys that it knows first. If one tool fails it, all pass as they are."""
+    ordered = []
+    for tool in tools:
+        given = tool.get("function") or {}
+        known = {key: given[key] for key in ("name", "description", "parameters", "strict") if key in given}
+        if "name" not in known or any(known[key] is None for key in known if key != "strict"):
+            return tools
+        ordered.append(_leading({"function": _leading(known, given), "type": "function"}, tool))
+    return ordered
 
 
 def _leading(first: Json, rest: Json) -> Json:

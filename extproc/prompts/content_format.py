@@ -12,6 +12,9 @@ from jinja2 import nodes
 def wants_parts(tree: nodes.Template) -> bool:
     loops = list(tree.find_all(nodes.For))
     lists = _aliases(tree, "messages")
+    bindings = [(a.target, a.node) for a in tree.find_all(nodes.Assign)] + [(loop.target, loop.iter) for loop in loops]
+    if any(_name(source) in lists and not isinstance(target, nodes.Name) for target, source in bindings):
+        return False  # The engine gives up at `set ns.turns = messages` and its like.
     messages = {loop.target.name for loop in loops if _name(loop.iter) in lists and isinstance(loop.target, nodes.Name)}
     if any(_is_content(loop.iter, messages) for loop in loops):
         return True

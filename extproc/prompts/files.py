@@ -27,6 +27,8 @@ class ModelFiles:
         named = self.settings
         if "added_tokens_decoder" not in named:  # The older layout keeps them in a file of their own.
             named = named | self._json("special_tokens_map.json")
+        if self.config.get("model_type") == "gpt2":  # Its first releases leave them to the tokenizer class.
+            named = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | named
         if isinstance(extra := named.get("extra_special_tokens"), dict):
             named = named | extra
         tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}

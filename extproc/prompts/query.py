@@ -35,8 +35,9 @@ class Query:
 
     @classmethod
     def of_chat(cls, body: Json) -> Self:
-        if ids := (body.get("kv_transfer_params") or {}).get("prompt_token_ids"):
-            return cls(body, ids=[as_ids(ids)])
+        ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
+        if ids and not body.get("echo") and not (body.get("messages") and cls(body).has_media()):
+            return cls(body | {"truncate_prompt_tokens": None}, ids=[as_ids(ids)])
         if not body["messages"] or not isinstance(body["messages"], list):
             raise invalid("there are no messages")
         return cls(body)
@@ -101,8 +102,10 @@ class Query:
     def truncated(self, ids: Tokens, context: int | None, reserved: int = 0) -> Tokens:
         options = self.options
         limit = options.get("truncate_prompt_tokens")
-        if limit is not None and limit < 0:
-            limit = context and context - bool(options.get("max_tokens") or options.get("max_completion_tokens"))
+        if limit is not None and (limit := int(limit)) < 0:
+            # One token is left for any output that is asked for. To a completion, null means the default amount.
+            output = options.get("max_completion_tokens") or options.get("max_tokens", 0)
+            limit = context and context - (bool(output) if self.is_chat else output != 0)
         if limit is None or len(ids) <= (limit := max(limit - reserved, 0)):
             return ids
         return ids[:limit] if options.get("truncation_side") == "right" else ids[len(ids) - limit :]

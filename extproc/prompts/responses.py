@@ -2,7 +2,7 @@
 
 import json
 
-from extproc.prompts.chat import Json
+from extproc.prompts.chat import Json, Verbatim
 from extproc.prompts.errors import TokenizeError, invalid
 
 # These reach the template in place of a custom tool's own format, so they must be the engine's to the letter.
@@ -27,15 +27,16 @@ def as_chat(body: Json) -> Json:
         "in_progress",
         "incomplete",
     )
+    tools = body.get("tools")
     return {
-        **{key: body.get(key) for key in ("model", "cache_salt", "chat_template_kwargs")},
+        **{key: body.get(key) for key in ("model", "cache_salt", "chat_template_kwargs", "kv_transfer_params")},
         "messages": messages + turns,
-        "tools": [function for tool in body.get("tools") or () for function in _functions(tool)] or None,
+        "tools": [function for tool in tools for function in _functions(tool)] if tools else None,
         "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
         "add_generation_prompt": not unfinished,
         "continue_final_message": unfinished,
         "add_special_tokens": True,  # Unlike chat, even where the template has already put a BOS.
-        "truncate_prompt_tokens": -1 if body.get("truncation") == "auto" else None,
+        "truncate_prompt_tokens": None if body.get("truncation", "disabled") == "disabled" else -1,
         "max_tokens": body.get("max_output_tokens"),
     }
 
@@ -50,7 +51,8 @@ def _add(turns: list[Json], item: Json) -> None:
         )
         custom = json.dumps({"input": item.get("input") or ""}, ensure_ascii=False)
         function = {"name": name, "arguments": item["arguments"] if kind == "function_call" else custom}
-        _assistant(turns, None).setdefault("tool_calls", []).append({"id": item["call_id"], "function": function})
+        call, turn = {"id": item["call_id"], "function": function, "type": "function"}, _assistant(turns, None)
+        turn["tool_calls"] = [*(turn.get("tool_calls") or ()), call]
     elif kind in ("function_call_output", "custom_tool_call_output"):
         turns.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
     elif kind == "reasoning":
@@ -59,7 +61,7 @@ def _add(turns: list[Json], item: Json) -> None:
     elif item.get("role") == "assistant" and (text := _first_text(item.get("content"))) is not None:
         _assistant(turns, "content")["content"] = text
     elif "role" in item:
-        turns.append(dict(item))
+        turns.append(Verbatim(item))
     else:
         raise invalid("an input item is of a kind that the engine does not take")
 
@@ -67,7 +69,7 @@ def _add(turns: list[Json], item: Json) -> None:
 def _assistant(turns: list[Json], needs: str | None) -> Json:
     """Consecutive items of the assistant's fold into one message, as long as the field that they need is free."""
     if not turns or turns[-1].get("role") != "assistant" or (needs and turns[-1].get(needs) is not None):
-        turns.append({"role": "assistant"})
+        turns.append(Verbatim(role="assistant"))
     return turns[-1]
 
 

@@ -18,7 +18,7 @@ from extproc.telemetry.metrics import Metrics
 from extproc.values import Request
 from tests.support import RECORDINGS, SMOL, recorded
 
-CASES = [case for name in ("tokenize-cases.jsonl", "tokenize-models.jsonl") for case in recorded(name)]
+CASES = [case for name in ("cases", "models", "agents") for case in recorded(f"tokenize-{name}.jsonl")]
 
 
 @functools.cache
