@@ -7,6 +7,7 @@ import uvloop
 
 from extproc.gateway import messages, tls
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
+from extproc.values import Route
 
 
 async def serve(port: str, destination: str) -> None:
@@ -17,7 +18,7 @@ async def serve(port: str, destination: str) -> None:
             if phase == "request_body":
                 chunks.append(message.request_body.body)
                 if message.request_body.end_of_stream:
-                    await context.write(messages.destination("request_headers", destination, ()))
+                    await context.write(messages.destination("request_headers", Route([destination]), ()))
                     for reply in messages.echo(phase, b"".join(chunks), True):
                         await context.write(reply)
             elif phase == "response_body":

@@ -53,6 +53,7 @@ class App:
         self.metrics, self.checks = Metrics(), Checks()
         secret = settings.index_secret.encode() if settings.index_secret else secrets.token_bytes(32)
         self.fleet = Fleet(Index(secret, time.monotonic, settings.max_index_memory), time.monotonic)
+        self.fleet.policies.objectives = dict(settings.objective)
         self.envoy: Envoy | None = None
         self._local = Local()
         self.sharing: Sharing | None = None
@@ -76,6 +77,7 @@ class App:
         await self._set_ready(False)
         delay = self.settings.drain_delay
         await asyncio.sleep(_DRAIN_DELAY_SECONDS * bool(self.settings.pool_name) if delay is None else delay)
+        self.picker.admission.closed = True
         await self.gateway.drain(self.settings.drain_timeout)
         if self.sharing:
             await self.sharing.part()
@@ -84,11 +86,11 @@ class App:
         settings, stack = self.settings, self._stack
         self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
         stack.push_async_callback(self._engines.close)
-        self.state = State(self.fleet, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
-        prompts = await self._read_prompts()
+        picker = self.picker = Picker(settings, self.fleet, await self._read_prompts(), self.metrics)
+        self._keep_running(picker.release_held, "admission")
+        self.state = State(self.fleet, picker, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
         await self._follow_pool()
 
-        picker = Picker(self.fleet, prompts, self.metrics)
         self.gateway = Gateway(settings, picker, self.metrics, self.checks)
         stack.push_async_callback(self.gateway.stop)
         await self.gateway.start()
@@ -119,7 +121,7 @@ class App:
         from extproc.cluster.operator import Operator
         from extproc.cluster.status import StatusWriter
 
-        operator = Operator(settings, self.checks, self._set_members)
+        operator = Operator(settings, self.checks, self.fleet.policies, self._set_members)
         self._share(f"{operator.api.namespace}/{settings.pool_name}")
         self._keep_running(operator.run, "membership")
         if settings.prefix_index:

@@ -11,13 +11,18 @@ import numpy as np
 
 from extproc.index.events import Cleared, Event
 from extproc.index.prefixes import Index
-from extproc.index.snapshot import Snapshot
+from extproc.index.snapshot import Position, Snapshot
 from extproc.routing.account import Part
-from extproc.routing.cost import Chooser, Costs
+from extproc.routing.capacity import Capacity
+from extproc.routing.cost import Chooser
+from extproc.routing.eligibility import Eligibility
 from extproc.routing.failures import Failures
-from extproc.routing.ledger import MAX_PARTS, Booking, Ledger
+from extproc.routing.ledger import Ledger
+from extproc.routing.peers import Peers
+from extproc.routing.policies import Policies
 from extproc.routing.pool import Pool
-from extproc.values import Chain, Clock, Endpoint, Keys, Member, Overlap, Prompt, Slots
+from extproc.routing.sessions import Sessions
+from extproc.values import Clock, Endpoint, Member
 
 
 class Fleet:
@@ -26,10 +31,14 @@ class Fleet:
         self.index = index
         self.pool = Pool()
         self.ledger = Ledger(clock, self._remember)
+        self.capacity = Capacity()
         self.failures = Failures(clock)
+        self.eligibility = Eligibility(self.pool, self.failures)
         self.chooser = Chooser(rng or random.Random())
-        self._models: frozenset[str] = frozenset()
+        self.sessions, self.policies, self.peers = Sessions(), Policies(), Peers()
+        self.changed_at = clock()  # Of the members.
         self.context: int | None = None  # The longest that any engine takes.
+        self._models: frozenset[str] = frozenset()
 
     def update(self, members: Iterable[Member]) -> tuple[list[Endpoint], list[Endpoint]]:
         """Returns the endpoints that left and those that joined."""
@@ -38,21 +47,32 @@ class Fleet:
             self.index.remove(endpoint)
             self.ledger.remove(endpoint)
             self.failures.forget(endpoint)
+            self.sessions.forget(endpoint)
         for endpoint in joined:
             self.index.add(endpoint)
             self.ledger.add(endpoint)
+            self.capacity.add(endpoint.slot)
             self.chooser.add(endpoint.slot)
-        if left:
+        if left or joined:
+            self.changed_at = self.clock()
             self.models_changed()
         return left, joined
 
     def models_changed(self) -> None:
         self._models = frozenset().union(*(endpoint.facts.models for endpoint in self.pool))
         self.context = max((endpoint.facts.context or 0 for endpoint in self.pool), default=0) or None
+        self.eligibility.refresh()
 
     def describe(self, endpoint: Endpoint, block_size: int, blocks: int) -> None:
         self.index[endpoint].describe(block_size, blocks)
         self.index.changed(endpoint)
+        self.capacity.describe(endpoint.slot, block_size * blocks)
+
+    def observe(self, endpoint: Endpoint, running: float, waiting: float, usage: float | None) -> None:
+        """Take a reading of the engine's gauges."""
+        account, slot = self.ledger[endpoint], endpoint.slot
+        self.capacity.observe(slot, self.clock(), running, waiting, usage, self.ledger.load()[:, slot], account.peak)
+        account.peak = account.requests
 
     def apply(self, endpoint: Endpoint, events: Sequence[Event]) -> None:
         cache = self.index[endpoint]
@@ -62,25 +82,32 @@ class Fleet:
         if any(isinstance(event, Cleared) for event in events):
             self.ledger.drop_ended(endpoint)
 
+    def snapshot(self, endpoint: Endpoint, position: Position, unix_time: float) -> Snapshot:
+        snapshot = self.index[endpoint].snapshot(position, unix_time)
+        snapshot.sessions = self.sessions.on(endpoint)
+        return snapshot
+
     def restore(self, endpoint: Endpoint, snapshot: Snapshot, unix_time: float) -> None:
         cache = self.index[endpoint]
-        cache.restore(snapshot, unix_time)
+        cache.restore(snapshot)
         self.index.changed(endpoint)
+        self.merge_history(endpoint, snapshot, unix_time)
         # The events that would have confirmed prompts in flight may lie inside the snapshot.
-        held = [
-            part.chain.array()[: self.index.resident(endpoint, part.chain)]
-            for part in self.ledger[endpoint].unconfirmed
-        ]
-        if held:
+        chains = [part.chain for part in self.ledger[endpoint].unconfirmed]
+        if held := [chain.array()[: self.index.resident(endpoint, chain)] for chain in chains]:
             self.ledger.confirm(endpoint, np.concatenate(held), cache.block_size)
+
+    def merge_history(self, endpoint: Endpoint, snapshot: Snapshot, unix_time: float, blocks_too: bool = False) -> None:
+        self.index[endpoint].merge_history(snapshot, unix_time, blocks_too)
+        for session in snapshot.sessions:
+            if not self.sessions.home(session):
+                self.sessions.settle(session, endpoint)
 
     def maintain(self) -> None:
         """To be called about once a second."""
         self.ledger.expire()
         self.index.maintain()
-
-    def keys(self, prompt: Prompt) -> Keys:
-        return self.index.keys(prompt, self.adapter(prompt.model))
+        self.capacity.expire(self.clock())
 
     def adapter(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the base model under any of its names."""
@@ -88,35 +115,6 @@ class Fleet:
             return None
         # Engines that list their names settle it. Without a list, only events tell an adapter from an alias.
         return model if self._models or self.index.has_adapter(model) else None
-
-    def overlap(self, keys: Keys) -> Overlap:
-        self.ledger.expire()
-        overlap = self.index.overlap(keys)
-        self.ledger.credit(keys, overlap.expected)
-        if not keys.reads_cache:
-            overlap.cached[:] = overlap.expected[:] = 0
-        return overlap
-
-    def costs(self, keys: Keys, overlap: Overlap, candidates: Slots) -> Costs:
-        prefix = None
-        if keys.count:
-            best = self.pool[candidates[overlap.expected[0, candidates].argmax()]]
-            chain = keys.at(self.index[best].block_size)[0]
-            if blocks := int(overlap.expected[0, best.slot]) // chain.block_size:
-                prefix = chain.keys[min(blocks, len(chain.keys)) - 1]
-        return self.chooser.costs(candidates, keys.length, overlap.expected.sum(axis=0), prefix, self.ledger.load())
-
-    def book(self, endpoint: Endpoint, keys: Keys, overlap: Overlap) -> Booking:
-        size, slot = self.index[endpoint].block_size, endpoint.slot
-        parts = [
-            Part(endpoint, chain, keys.exact, int(overlap.cached[row, slot]) // size, overlap.expected[row, slot])
-            for row, chain in enumerate(keys.at(size)[:MAX_PARTS])
-        ]
-        if rest := keys.length - sum(part.chain.tokens for part in parts):
-            keyless = Chain(np.empty((0, 2), np.uint64), size, rest)
-            parts.append(Part(endpoint, keyless, False, 0, overlap.expected[MAX_PARTS:, slot].sum()))
-        self.failures.picked(endpoint)
-        return self.ledger.book(endpoint, parts)
 
     def _remember(self, part: Part) -> None:
         self.index[part.endpoint].remember(part.chain, part.confirmed)

@@ -1,105 +1,115 @@
-"""One request, top to bottom: tokens, keys, overlap, choice, booking. Then what its response teaches us."""
+"""One request, top to bottom: tokens, keys, overlap, choice, booking."""
 
+import asyncio
 import time
-from dataclasses import dataclass
 
-import structlog
+import numpy as np
 
+from extproc.admission import PUMP_SECONDS, Admission
 from extproc.fleet import Fleet
-from extproc.prompts.reader import PromptReader, keyless
-from extproc.routing.cost import Costs
-from extproc.routing.ledger import Booking, Outcome
+from extproc.pick import Pick
+from extproc.placement import Placement
+from extproc.prompts.reader import PromptReader
+from extproc.prompts.rename import rename
+from extproc.routing import policies
+from extproc.routing.job import Choice, Job
+from extproc.routing.ledger import Outcome
+from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
-from extproc.values import Endpoint, Keys, Overlap, Prompt, RefusedError, Request, Slots
+from extproc.values import Prompt, RefusedError, Request, Route
 
-log = structlog.get_logger()
-
-
-@dataclass(slots=True)
-class Choice:
-    prompt: Prompt
-    keys: Keys
-    overlap: Overlap
-    costs: Costs
-    position: int
-    endpoint: Endpoint
-
-
-@dataclass(slots=True)
-class Pick:
-    keys: Keys
-    booking: Booking
-    kind: int  # Equal for requests that every endpoint should accept or refuse alike.
+PREFILLER = "x-prefiller-host-port"
 
 
 class Picker:
-    def __init__(self, fleet: Fleet, prompts: PromptReader, metrics: Metrics) -> None:
-        self._fleet, self._prompts, self._metrics = fleet, prompts, metrics
+    def __init__(self, settings: Settings, fleet: Fleet, prompts: PromptReader, metrics: Metrics) -> None:
+        self._settings, self._fleet, self._prompts, self._metrics = settings, fleet, prompts, metrics
+        self.placement = Placement(fleet, metrics)
+        self.admission = Admission(settings, self.placement, self._book, metrics)
+        self._holding = asyncio.Event()
 
     async def pick(self, request: Request) -> Pick:
         """Raises RefusedError when the request must not be sent anywhere."""
         began = time.perf_counter()
-        prompt = await self._prompts.read(request)  # Never raises: at worst, a length and no keys.
-        # No await below: the next request must see this booking, or a burst lands on one endpoint.
-        choice = self._choose(request, prompt)
-        booking = self._fleet.book(choice.endpoint, choice.keys, choice.overlap)
-        self._fleet.chooser.picked(choice.costs, choice.position)
-        overlap, slot = choice.overlap, choice.endpoint.slot
-        cached, expected = overlap.cached[:, slot].sum(), overlap.expected[:, slot].sum()
-        self._metrics.picked(choice.prompt, cached, expected, time.perf_counter() - began)
-        return Pick(choice.keys, booking, hash((request.path, prompt.model, request.headers.get("authorization"))))
+        job = await self.read(request)  # Never raises: at worst, a length and no keys.
+        read = time.perf_counter()
+        # Choosing and booking are one step: the next request must see this booking, or a burst lands on one endpoint.
+        pick = self.admission.admit(job)
+        self._metrics.timed(read - began, time.perf_counter() - read)
+        if pick is None and request.patience is not None:
+            request.patience -= read - began
+        return pick or await self._wait(job)
 
-    async def explain(self, request: Request) -> Choice:
-        """What `pick` would do, with nothing booked."""
-        return self._choose(request, await self._prompts.read(request))
+    async def read(self, request: Request) -> Job:
+        rules, headers = self._fleet.policies, request.headers
+        if rules.may_rewrite(headers) and (
+            body := rename(request.body, lambda model: rules.rewritten(model, headers, self._session(request)))
+        ):
+            request.body, request.rewritten = body, True
+        return self.job(request, await self._prompts.read(request))
 
-    def responded(self, pick: Pick, status: int, served_by: str | None) -> None:
-        fleet = self._fleet
-        served = fleet.pool.find(served_by) if served_by else None
-        if served and served is not pick.booking.endpoint:
-            fleet.ledger.release(pick.booking, Outcome.ABORTED)
-            pick.booking = fleet.book(served, pick.keys, fleet.overlap(pick.keys))
-        if status >= 300:
-            own_fault = fleet.failures.is_own_fault(pick.booking.endpoint, pick.kind, status)
-            self.finish(pick, Outcome.FAILED if own_fault else Outcome.REJECTED)
+    def job(self, request: Request, prompt: Prompt) -> Job:
+        fleet, adapter, session = self._fleet, self._fleet.adapter(prompt.model), self._session(request)
+        return Job(
+            request,
+            prompt,
+            fleet.index.keys(prompt, adapter),
+            adapter,
+            fleet.index.digest(session) if session else None,
+            fleet.policies.priority(request.headers),
+            policies.tenant(request.headers),
+        )
 
-    def first_token(self, pick: Pick) -> None:
-        if pick.booking.outcome is None:
-            self._fleet.ledger.start(pick.booking)
-            self._fleet.failures.succeeded(pick.booking.endpoint, pick.kind)
+    def prefiller(self, choice: Choice) -> Choice | None:
+        """Where to compute the prompt, if that is worth the transfer from another endpoint."""
+        if (
+            choice.endpoint.member.role
+            and choice.job.keys.count
+            and choice.uncached >= self._settings.prefill_min_tokens
+        ):
+            return self.placement.choose_prefiller(choice)
+        return None
 
-    def reported(self, pick: Pick, cached_tokens: int) -> None:
-        booking = pick.booking
-        if booking.endpoint in self._fleet.pool and pick.keys.count:
-            found = min(cached_tokens, booking.tokens)
-            self._fleet.ledger[booking.endpoint].reported.add(booking.tokens, booking.expected, found)
+    async def release_held(self) -> None:
+        while True:
+            await self._holding.wait()
+            self.admission.pump()
+            if not self.admission.queue:
+                self._holding.clear()
+            await asyncio.sleep(PUMP_SECONDS)
 
-    def finish(self, pick: Pick, outcome: Outcome) -> None:
-        fleet, booking = self._fleet, pick.booking
-        if booking.outcome:
-            return
-        fleet.ledger.release(booking, outcome)
-        self._metrics.responses.labels(outcome.value).inc()
-        if outcome is Outcome.FAILED and booking.endpoint in fleet.pool:
-            fleet.failures.failed(booking.endpoint)
-        elif outcome in (Outcome.DONE, Outcome.UNSEEN) and not booking.started:
-            fleet.failures.succeeded(booking.endpoint, pick.kind)
+    def _book(self, choice: Choice) -> Pick:
+        settings, pool, costs = self._settings, self._fleet.pool, choice.costs
+        route, slot = Route([choice.endpoint.address]), choice.endpoint.slot
+        route.cached_tokens = int(choice.overlap.cached[:, slot].sum())
+        route.expected_tokens = int(choice.overlap.expected[:, slot].sum())
+        if prefill := self.prefiller(choice):
+            route.headers[PREFILLER] = prefill.endpoint.address
+        if settings.fallback_endpoints:
+            runners_up = [each for each in costs.slots[np.argsort(costs.total)].tolist() if each != slot]
+            route.addresses += [pool[each].address for each in runners_up[: settings.fallback_endpoints]]
+        if settings.emit_endpoint_scores:
+            scores = (costs.total.min() / costs.total).tolist()
+            route.scores = {pool[each].address: score for each, score in zip(costs.slots.tolist(), scores, strict=True)}
+        for chosen in filter(None, (choice, prefill)):
+            self._fleet.chooser.picked(chosen.costs, chosen.position)
+        self._metrics.picked(choice.job.prompt, route)
+        return Pick(choice, prefill, route, self.placement, self._metrics)
 
-    def _choose(self, request: Request, prompt: Prompt) -> Choice:
-        candidates = self._fleet.failures.usable(self._fleet.pool.within(request.subset))
-        if not len(candidates):
-            raise RefusedError(503, "rejected-no-endpoints", "No endpoint of the pool is ready for this request.")
+    async def _wait(self, job: Job) -> Pick:
+        results: asyncio.Queue[Pick | RefusedError] = asyncio.Queue()
+        waiter = self.admission.hold(job, results.put_nowait)
+        self._holding.set()
         try:
-            return self._cheapest(prompt, candidates)
-        except Exception:
-            log.exception("scoring failed; routing on load")
-            self._metrics.fallbacks.labels("error").inc()
-            return self._cheapest(keyless(request), candidates)
+            result = await results.get()
+        except asyncio.CancelledError:
+            self.admission.withdraw(waiter)
+            if not results.empty() and isinstance(late := results.get_nowait(), Pick):
+                late.finish(Outcome.ABORTED)
+            raise
+        if isinstance(result, RefusedError):
+            raise result
+        return result
 
-    def _cheapest(self, prompt: Prompt, candidates: Slots) -> Choice:
-        fleet = self._fleet
-        keys = fleet.keys(prompt)
-        overlap = fleet.overlap(keys)
-        costs = fleet.costs(keys, overlap, candidates)
-        position = fleet.chooser.cheapest(costs)
-        return Choice(prompt, keys, overlap, costs, position, fleet.pool[candidates[position]])
+    def _session(self, request: Request) -> str | None:
+        return request.headers.get(self._settings.session_header.lower()) if self._settings.session_header else None

@@ -51,7 +51,9 @@ class SelfCheck:
 
     def _check_events(self, endpoint: Endpoint, account: Account) -> None:
         facts, report, address = endpoint.facts, self._checks.report, endpoint.address
-        silent = account.silent >= (_SILENT_PROMPTS if facts.publishes else 1)
+        # An engine that was warm before our time may already hold what is new to us, and then has nothing to say.
+        had_news = facts.computed is None or facts.computed > account.unannounced / 2
+        silent = (account.silent >= _SILENT_PROMPTS and had_news) if facts.publishes else account.silent > 0
         report("events", _why_silent(endpoint) if silent else None, address)
         unreadable = (
             "Some of its events cannot be decoded, so the index may be wrong. Upgrade kvpick to match the engine."
@@ -73,7 +75,8 @@ class SelfCheck:
             prompt, expected, found = seen.tokens, seen.expected, seen.found
             booked.take()
             facts.queried = facts.hit = 0
-        elif booked.requests >= _WINDOW_REQUESTS and not account.reported.requests and facts.queried:
+        elif booked.requests >= max(_WINDOW_REQUESTS, 4 * account.reported.requests) and facts.queried:
+            account.reported.take()
             window, queried, hit = booked.take(), facts.queried, facts.hit
             facts.queried = facts.hit = 0
             # The counters also cover traffic that bypasses us, so they compare only when there is little of it.

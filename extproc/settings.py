@@ -40,6 +40,18 @@ def port(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def objective(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"\s*([^=\s]+)\s*=\s*([-+]?[0-9]{1,9})\s*", text)):
+        raise ValueError(f"{text!r} is not of the form NAME=PRIORITY")
+    return match[1], int(match[2])
+
+
 def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError("it must be a JSON object")
@@ -70,7 +82,10 @@ class Settings:
     prefix_index: str | None = _flag(None, str, "NAME", "Report to the status of this PrefixIndex.")
     resync_interval: float = _flag("10s", duration, "TIME", "How often the pool's pods are listed in full.")
     endpoint: tuple[str, ...] = _flag(
-        (), str, "HOST:PORT[,events=PORT][,replay=PORT]", "A model server. Repeat it for a pool without Kubernetes."
+        (),
+        str,
+        "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]",
+        "A model server. Repeat it for a pool without Kubernetes.",
     )
     endpoints_file: Path | None = _flag(None, Path, "FILE", "Endpoints, one a line. It is read again when it changes.")
     kv_events_port: int | None = _flag(
@@ -93,6 +108,19 @@ class Settings:
     redis_url: str | None = _secret("URL", "Share the index and load through this Redis or Valkey.")
     redis_password: str | None = _secret("TEXT", "Its password, if the URL has none.")
     index_secret: str | None = _secret("TEXT", "At least 16 random characters, the same on every replica.")
+
+    objective: tuple[tuple[str, int], ...] = _flag(
+        (), objective, "NAME=PRIORITY", "A priority that requests may name, like an InferenceObjective. Repeatable."
+    )
+    hold: bool = _flag(False, bool, "BOOL", "Keep a request at the picker until its endpoint can begin it.")
+    hold_for_endpoints: bool = _flag(False, bool, "BOOL", "While the pool is empty, keep requests and do not send 503.")
+    hold_timeout: float = _flag("60s", duration, "TIME", "How long a request may be held.")
+    hold_max_requests: int = _flag("2000", count, "N", "How many requests this replica may hold.")
+    hold_max_bytes: int = _flag("256MiB", size, "SIZE", "How large their bodies may be together.")
+    session_header: str | None = _flag(None, str, "NAME", "Requests with the same value in it go to the same endpoint.")
+    prefill_min_tokens: int = _flag("256", count, "N", "Uncached tokens from which a prefill endpoint is used.")
+    fallback_endpoints: int = _flag("0", count, "N", "Runners-up to list after the destination. Not every gateway can.")
+    emit_endpoint_scores: bool = _flag(False, bool, "BOOL", "Put every candidate's score in the metadata.")
 
     bind_address: str | None = _flag(None, str, "IP", "Default: all interfaces with --pool-name, else loopback.")
     grpc_port: int = _flag(9002, port, "PORT", "The ext-proc port.")
@@ -136,6 +164,8 @@ class Settings:
             )
         if self.index_secret is not None and len(self.index_secret) < 16:
             raise SettingsError("--index-secret must have at least 16 characters")
+        if self.proxy_port and self.fallback_endpoints:
+            raise SettingsError("--fallback-endpoints does not work with --proxy-port, whose Envoy takes one address")
         if self.proxy_port == 0:
             raise SettingsError("--proxy-port needs a fixed port, not 0")
 

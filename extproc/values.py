@@ -30,6 +30,7 @@ class Member:
     replay_port: int | None = None
     uid: str = ""
     rank: int = 0
+    role: str = ""  # As in llm-d's role label. Empty for an engine that does everything itself.
 
 
 @dataclass(slots=True)
@@ -43,11 +44,15 @@ class EngineFacts:
     prefix_caching: bool | None = None
     queried: float = 0  # Prompt tokens that it has looked up, and found, since the self-check last took them.
     hit: float = 0
+    max_adapters: int | None = None
+    active_adapters: frozenset[str] = frozenset()
+    recent_adapters: tuple[str, ...] = ()
 
     events_address: str | None = None
     publishes: bool = False  # We are connected to that address.
     whole: bool = True  # We have every event of this run.
     heard_at: float | None = None
+    computed: float | None = None  # Prompt tokens that it has computed since then, by its counters.
     garbled_at: float | None = None
     lost_at: float | None = None
 
@@ -74,6 +79,18 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     subset: frozenset[str] | None = None
     patience: float | None = None  # Seconds until the gateway gives up on our answer, where it has a limit.
+    rewritten: bool = False
+
+
+@dataclass(slots=True)
+class Route:
+    """What the gateway is told."""
+
+    addresses: list[str]  # The destination, then any to fall back on.
+    headers: dict[str, str] = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+    cached_tokens: int = 0
+    expected_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -148,7 +165,8 @@ class Overlap:
 class RefusedError(Exception):
     """The picker answers this request itself."""
 
-    def __init__(self, status: int, reason: str, message: str) -> None:
+    def __init__(self, status: int, reason: str, message: str, retry_after: int | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.reason = reason
+        self.retry_after = retry_after

@@ -1,35 +1,44 @@
-"""A choice as JSON: the tokens, and what each endpoint holds and would cost."""
+"""What a pick would do, as JSON: the tokens, what each endpoint holds and would cost, and why any is ruled out."""
 
 from typing import Any
 
-from extproc.fleet import Fleet
-from extproc.picker import Choice
+from extproc.picker import Picker
 from extproc.prompts.media import known_ids
+from extproc.values import Request
 
-_TERMS = ("queued", "uncached", "stall", "drawn", "crowding")
+TERMS = ("queued", "uncached", "stall", "drawn", "adapter", "crowding")
 
 
-def explanation(choice: Choice, fleet: Fleet) -> dict[str, Any]:
-    cached, expected = choice.overlap.cached.sum(axis=0), choice.overlap.expected.sum(axis=0)
-    positions = {slot: position for position, slot in enumerate(choice.costs.slots.tolist())}
-    endpoints = []
-    for endpoint in fleet.pool:
-        at = positions.get(endpoint.slot)
-        endpoints.append(
-            {
-                "address": endpoint.address,
-                "cached_tokens": int(cached[endpoint.slot]),
-                "expected_tokens": int(expected[endpoint.slot]),
-                "in_flight": fleet.ledger[endpoint].requests,
-                "cost": None if at is None else float(choice.costs.total[at]),
-                "terms": None if at is None else {name: float(getattr(choice.costs, name)[at]) for name in _TERMS},
-            }
-        )
+async def explain(picker: Picker, request: Request) -> dict[str, Any]:
+    job, placement, why_not = await picker.read(request), picker.placement, dict[int, str]()
+    choice, fleet = placement.choose(job, why_not=why_not), placement.fleet
+    overlap = choice.overlap if choice else placement.overlap(job.keys)
+    cached, expected = overlap.cached.sum(axis=0), overlap.expected.sum(axis=0)
+    rows: dict[int, dict[str, Any]] = {
+        endpoint.slot: {
+            "address": endpoint.address,
+            "cached_tokens": int(cached[endpoint.slot]),
+            "expected_tokens": int(expected[endpoint.slot]),
+            "in_flight": fleet.ledger[endpoint].requests,
+            "cost": None,
+            "terms": None,
+            "ruled_out": why_not.get(endpoint.slot),
+        }
+        for endpoint in fleet.pool
+    }
+    if choice:
+        for at, slot in enumerate(choice.costs.slots.tolist()):
+            rows[slot]["cost"] = float(choice.costs.total[at])
+            rows[slot]["terms"] = {name: float(getattr(choice.costs, name)[at]) for name in TERMS}
+    prefill, prompt = choice and picker.prefiller(choice), job.prompt
     return {
-        "picked": choice.endpoint.address,
-        "token_source": choice.prompt.source,
-        "prompts": [
-            known_ids(ids).tolist() for ids in choice.prompt.sequences if choice.prompt.source != "approximate"
-        ],
-        "endpoints": endpoints,
+        "picked": choice and choice.endpoint.address,
+        "prefiller": prefill and prefill.endpoint.address,
+        "token_source": prompt.source,
+        "tokens": prompt.length,
+        "model": prompt.model,
+        "adapter": job.adapter,
+        "priority": job.priority,
+        "prompts": [known_ids(ids).tolist() for ids in prompt.sequences if prompt.source != "approximate"],
+        "endpoints": list(rows.values()),
     }

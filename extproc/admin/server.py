@@ -7,12 +7,12 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from extproc.admin.explain import explanation
+from extproc.admin.explain import explain
 from extproc.admin.state import State
 from extproc.picker import Picker
 from extproc.settings import Settings, cannot_listen
 from extproc.telemetry.metrics import Metrics
-from extproc.values import RefusedError, Request
+from extproc.values import Request
 
 
 class Admin:
@@ -55,12 +55,8 @@ class Admin:
 
     async def _explain(self, http: web.Request) -> web.Response:
         headers = {name.lower(): value for name, value in http.headers.items()}
-        try:
-            choice = await self._picker.explain(Request(f"/{http.match_info['path']}", await http.read(), headers))
-        except RefusedError as error:
-            return _json({"picked": None, "error": str(error)}, error.status)
-        return _json(explanation(choice, self._state.fleet))
+        return _json(await explain(self._picker, Request(f"/{http.match_info['path']}", await http.read(), headers)))
 
 
-def _json(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+def _json(value: Any) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")

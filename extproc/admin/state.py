@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from extproc.fleet import Fleet
+from extproc.picker import Picker
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
@@ -16,6 +17,7 @@ from extproc.values import Endpoint
 @dataclass(eq=False)
 class State(Collector):
     fleet: Fleet
+    picker: Picker
     checks: Checks
     metrics: Metrics
     ready: Callable[[], bool]
@@ -26,6 +28,8 @@ class State(Collector):
         return {
             "ready": self.ready(),
             "replicas": self.replicas(),
+            "saturation": self.picker.placement.saturation(),
+            "held": len(self.picker.admission.queue),
             "hit_rate": self.metrics.hit_rate.value,
             "endpoints": [self._endpoint(endpoint) for endpoint in self.fleet.pool],
             "checks": [asdict(check) for check in self.checks.all()],
@@ -37,6 +41,12 @@ class State(Collector):
         yield GaugeMetricFamily("kvpick_replicas", "Replicas that this one hears, itself included.", self.replicas())
         yield GaugeMetricFamily("kvpick_endpoints", "Ready endpoints in the pool.", len(fleet.pool))
         yield GaugeMetricFamily("kvpick_index_bytes", "Memory of the index's tables.", fleet.index.nbytes)
+        queue, saturation = self.picker.admission.queue, self.picker.placement.saturation()
+        yield GaugeMetricFamily(
+            "kvpick_pool_saturation", "From 1 up, engines have more than they can begin.", saturation
+        )
+        yield GaugeMetricFamily("kvpick_held_requests", "Requests waiting at this replica.", len(queue))
+        yield GaugeMetricFamily("kvpick_held_bytes", "The size of their bodies.", queue.bytes)
         blocks = GaugeMetricFamily("kvpick_index_blocks", "Blocks that events report.", labels=["endpoint"])
         requests = GaugeMetricFamily("kvpick_requests_in_flight", "Requests in flight.", labels=["endpoint"])
         for endpoint in fleet.pool:

@@ -76,7 +76,8 @@ class Membership:
             if pod.ip and labels <= pod.labels.items():
                 for rank, port in enumerate(ports):
                     if pod.active_ports is None or str(port) in pod.active_ports:
-                        by_address[pod.ip, port] = Member(pod.ip, port, uid=pod.uid, rank=rank)
+                        role = pod.labels.get("llm-d.ai/role", "")
+                        by_address[pod.ip, port] = Member(pod.ip, port, uid=pod.uid, rank=rank, role=role)
         return list(by_address.values())
 
 

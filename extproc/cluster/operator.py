@@ -7,9 +7,11 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from extproc.cluster import policies
 from extproc.cluster.api import PODS, POOLS, Api, ApiError, Json, Kind
 from extproc.cluster.members import Membership, Pod, selector
 from extproc.cluster.watch import Watch
+from extproc.routing.policies import Policies
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
 from extproc.values import Member
@@ -18,11 +20,14 @@ _RETRY_SECONDS = 2.0
 
 
 class Operator:
-    def __init__(self, settings: Settings, checks: Checks, on_members: Callable[[list[Member]], None]) -> None:
+    def __init__(
+        self, settings: Settings, checks: Checks, rules: Policies, on_members: Callable[[list[Member]], None]
+    ) -> None:
         assert settings.pool_name
         self.api = Api(settings.pool_namespace)
         self._name, self._interval = settings.pool_name, settings.resync_interval
         self._checks, self._on_members = checks, on_members
+        self._rules, self._flagged = rules, dict(settings.objective)
         self._membership = Membership()
         self._members: list[Member] | None = None
         self._watch: Watch | None = None
@@ -35,7 +40,7 @@ class Operator:
                 self._due.clear()
                 try:
                     problem, pause = await self._reconcile(), self._interval
-                    await self._keep_watching()
+                    await self._keep_watching((POOLS, PODS, *await self._read_policies()))
                 except ApiError as error:
                     kept = " The last known members stay in use." if self._members else ""
                     problem, pause = f"{error}{kept}", min(self._interval, _RETRY_SECONDS)
@@ -65,12 +70,36 @@ class Operator:
             return f"No ready pod has the labels {labels}. Start the model servers, or mend the pool's selector."
         return None
 
-    async def _keep_watching(self) -> None:
-        """Only after a list has worked, since kopf looks for the CRD once, as it starts."""
-        if not (self._watch and self._watch.running):
-            for kind in (POOLS, PODS):
-                await self.api.require("watch", kind)
-            self._watch = Watch(self.api, (POOLS, PODS), self._on_event)
+    async def _read_policies(self) -> list[Kind]:
+        """Returns the optional kinds that the cluster has and that we may read."""
+        found: dict[Kind, list[Json]] = {}
+        for kind in (*policies.OBJECTIVES, *policies.REWRITES):
+            hint = None
+            try:
+                found[kind] = (await self.api.list(kind))["items"]
+            except ApiError as error:
+                if error.status not in (403, 404):
+                    raise
+                if error.status == 403:
+                    hint = f"{error} Only if you use them."
+            self._checks.report("policies", hint, str(kind), only_a_hint=True)
+        objectives, rewrites = (
+            [each for kind in kinds for each in found.get(kind, ())]
+            for kinds in (policies.OBJECTIVES, policies.REWRITES)
+        )
+        self._rules.objectives = self._flagged | policies.priorities(objectives, self._name)
+        self._rules.rewrites = policies.rewrites(rewrites, self._name)
+        return list(found)
+
+    async def _keep_watching(self, kinds: tuple[Kind, ...]) -> None:
+        """Only kinds that a list has found, since kopf looks for CRDs once, as it starts."""
+        if self._watch and self._watch.running and self._watch.kinds == kinds:
+            return
+        for kind in kinds:
+            await self.api.require("watch", kind)
+        if self._watch:
+            self._watch.stop()
+        self._watch = Watch(self.api, kinds, self._on_event)
 
     def _on_event(self, kind: Kind, body: Json, deleted: bool) -> None:
         if kind == PODS:
@@ -79,8 +108,8 @@ class Operator:
                 self._publish()
                 if bool(before) != bool(self._members):
                     self._due.set()
-        elif body["metadata"]["name"] == self._name:
-            self._due.set()  # A new selector may match pods that we have not kept.
+        elif kind != POOLS or body["metadata"]["name"] == self._name:
+            self._due.set()  # These change rarely, and a new selector may match pods that we have not kept.
 
     def _publish(self) -> None:
         if (members := self._membership.members()) != self._members:

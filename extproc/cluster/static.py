@@ -11,7 +11,8 @@ from extproc.settings import Settings, SettingsError, port, read_file
 from extproc.telemetry.checks import Checks
 from extproc.values import Member
 
-_FORM = "HOST:PORT[,events=PORT][,replay=PORT]"
+_FORM = "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]"
+_ROLES = ("prefill", "decode", "both")
 _ADDRESS = re.compile(r"(?:http://)?(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\w+)(?:/v1)?/?", re.I)
 _RELOAD_SECONDS = 1.0
 
@@ -22,13 +23,17 @@ def parse_endpoint(text: str) -> Member:
         raise ValueError("engines are reached over plain HTTP, not https")
     if not (match := _ADDRESS.fullmatch(address)):
         raise ValueError(f"{address!r} is not of the form {_FORM}, with an IPv6 host in brackets")
-    ports = {}
+    ports, role = {}, ""
     for option in filter(None, options):
         name, _, value = (piece.strip() for piece in option.lower().partition("="))
-        if name not in ("events", "replay"):
-            raise ValueError(f"{option!r} is not an option of {_FORM}")
-        ports[name] = port(value)
-    return Member(match["six"] or match["host"], port(match["port"]), ports.get("events"), ports.get("replay"))
+        if name in ("events", "replay"):
+            ports[name] = port(value)
+        elif name == "role" and value in _ROLES:
+            role = value
+        else:
+            raise ValueError(f"{option!r} is not an option of {_FORM}, where ROLE is one of {', '.join(_ROLES)}")
+    host = match["six"] or match["host"]
+    return Member(host, port(match["port"]), ports.get("events"), ports.get("replay"), role=role)
 
 
 class StaticPool:

@@ -84,8 +84,9 @@ class Feed:
             return False
         trusted = dated or bridged or vouched
         if not (trusted and (bridged or at.reach >= ours.reach) and at.sequence is not None):
-            if ours.sequence is None:
-                self._fleet.index[self._endpoint].merge_history(snapshot, time.time())
+            if ours.sequence is None or (dated and at.since < ours.since):
+                # Blocks of this run that we cannot bridge to are still a better guess than none.
+                self._fleet.merge_history(self._endpoint, snapshot, time.time(), blocks_too=dated)
             return vouched and at.sequence is None
         if at.since > ours.since and not self.order.gap and at.reach <= ours.reach:
             return False

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import zmq
+from msgspec.structs import replace
 
 from extproc.engines import sockets
 from extproc.engines.feed import Feed, SnapshotSource
@@ -44,7 +45,9 @@ class Follower:
 
     @property
     def position(self) -> Position | None:
-        return self.order.position if self.loaded and not self.order.unsettled else None
+        if not self.loaded or self.order.unsettled:
+            return None
+        return replace(self.order.position, anchors=len(self._fleet.index[self._endpoint].blocks.anchors.ancestors))
 
     def listen(self, source: Source | None) -> None:
         previous, self._source = self._source, source

@@ -31,7 +31,9 @@ class EngineRenderer:
         self._open_until = 0.0
         self.trouble: str | None = None
 
-    async def tokenize(self, api: apis.Api, query: Query, body: bytes) -> Sequence[Tokens]:
+    async def tokenize(
+        self, api: apis.Api, query: Query, body: bytes, deadline: float | None = None
+    ) -> Sequence[Tokens]:
         endpoint, causes = self._endpoint(query), []
         if time.monotonic() < self._open_until:
             raise TokenizeError("engine-unavailable", "the engines have failed to tokenize lately")
@@ -40,12 +42,13 @@ class EngineRenderer:
                 continue
             try:
                 asking = self._tokenize(endpoint, query) if path == _TOKENIZE else self._render(endpoint, path, body)
-                ids = await asking
+                async with asyncio.timeout_at(deadline):
+                    ids = await asking
             except EngineError as error:
                 causes.append(self._judge(error, path, endpoint, query))
-            except asyncio.CancelledError:  # The pick's deadline.
+            except TimeoutError as error:
                 self._failed("The engines tokenize too slowly.")
-                raise
+                raise TokenizeError("deadline", "the engine did not tokenize in time") from error
             else:
                 self._failures, self.trouble = 0, None
                 return ids

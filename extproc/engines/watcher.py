@@ -11,6 +11,7 @@ from extproc.engines.feed import SnapshotSource
 from extproc.engines.follower import Follower
 from extproc.engines.ports import EventPorts
 from extproc.fleet import Fleet
+from extproc.routing import adapters
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import keep_running
@@ -75,10 +76,15 @@ class Watcher:
             self.follower.running_since(seen.started)
         if seen.block_size and seen.blocks:
             self._fleet.describe(self._endpoint, seen.block_size, seen.blocks)
+        if seen.running is not None or seen.waiting is not None:
+            self._fleet.observe(self._endpoint, seen.running or 0, seen.waiting or 0, seen.usage)
+        facts.max_adapters, facts.active_adapters = seen.max_adapters, seen.active_adapters
+        adapters.note_use(facts, *seen.active_adapters)
         if seen.queried and before.queried is not None and seen.queried > before.queried:
             queried, hit = seen.queried - before.queried, max((seen.hit or 0) - (before.hit or 0), 0)
             facts.queried += queried
             facts.hit += hit
+            facts.computed = (facts.computed or 0) + max(queried - hit, 0)
             self._metrics.observed(queried, hit)
 
     async def _survey(self) -> bool:

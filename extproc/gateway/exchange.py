@@ -11,7 +11,7 @@ from typing import Any
 
 from extproc.gateway import messages
 from extproc.routing.ledger import Outcome
-from extproc.values import RefusedError, Request
+from extproc.values import RefusedError, Request, Route
 
 # The conformance suite's two test headers, and the one that asks its echo server to set a response header.
 _SELECT, _REPORT, _ECHO = "test-epp-endpoint-selection", "x-conformance-test-served-endpoint", "x-echo-set-header"
@@ -91,12 +91,17 @@ class Exchange:
             return self._ask(phase)
         return [messages.proceed(phase)]
 
-    def route(self, address: str) -> list[Any]:
+    def route(self, route: Route) -> list[Any]:
         phase, body = self._asked_in, self._request.body
         assert phase is not None, "there is no request to route yet"
         self._request.body = b""  # The response may take minutes.
-        more = {_ECHO: f"{_REPORT}:{address}"} if self._rules.conformance else {}
-        replies = [messages.destination("request_headers" if self._duplex else phase, address, self._forged(), more)]
+        if self._rules.conformance:
+            route.headers[_ECHO] = f"{_REPORT}:{route.addresses[0]}"
+        if self._request.rewritten and "content-length" in self._request.headers:
+            route.headers["content-length"] = str(len(body))
+        replies = [messages.destination("request_headers" if self._duplex else phase, route, self._forged())]
+        if self._request.rewritten and not self._duplex:
+            replies[0].request_body.response.body_mutation.body = body
         if not self._duplex or phase == "request_headers":
             return replies
         if phase == "request_body":

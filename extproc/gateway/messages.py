@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from extproc.gateway.wire import ProcessingResponse
-from extproc.values import RefusedError
+from extproc.values import RefusedError, Route
 
 DESTINATION = "x-gateway-destination-endpoint"
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
@@ -54,12 +54,15 @@ def proceed(phase: str, headers: Mapping[str, str] | None = None, remove: Iterab
     return reply
 
 
-def destination(phase: str, address: str, remove: Iterable[str], more: Mapping[str, str] | None = None) -> Any:
+def destination(phase: str, route: Route, remove: Iterable[str]) -> Any:
     """Gateways differ in which they read, so the address goes in both a header and the metadata."""
-    headers = {DESTINATION: address, **(more or {})}
+    headers = {DESTINATION: ",".join(route.addresses), **route.headers}
     reply = proceed(phase, headers, [name for name in remove if name not in headers])
     getattr(reply, phase).response.clear_route_cache = True
-    reply.dynamic_metadata.fields["envoy.lb"].struct_value.fields[DESTINATION].string_value = address
+    metadata = reply.dynamic_metadata.fields["envoy.lb"].struct_value.fields
+    metadata[DESTINATION].string_value = headers[DESTINATION]
+    for address, score in route.scores.items():
+        metadata[f"{DESTINATION}-scores"].struct_value.fields[address].number_value = score
     return reply
 
 
@@ -81,7 +84,8 @@ def refusal(error: RefusedError) -> Any:
     answer.status.code = error.status
     answer.details = error.reason
     answer.body = json.dumps({"error": {"message": str(error), "type": error.reason, "code": error.status}}).encode()
-    _set_headers(answer.headers, {"content-type": "application/json", DROPPED_REASON: error.reason})
+    retry = {"retry-after": str(error.retry_after)} if error.retry_after else {}
+    _set_headers(answer.headers, {"content-type": "application/json", DROPPED_REASON: error.reason, **retry})
     return reply
 
 

@@ -7,7 +7,8 @@ import grpc
 
 from extproc.gateway.exchange import Exchange, FirstChunk, Responded, Rules, Usage
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
-from extproc.picker import Pick, Picker
+from extproc.pick import Pick
+from extproc.picker import Picker
 from extproc.telemetry.metrics import Metrics
 from extproc.values import RefusedError, Request
 
@@ -34,19 +35,19 @@ class Processor:
                     elif isinstance(step, Request):
                         try:
                             pick = await self._picker.pick(step)
-                            replies = exchange.route(pick.booking.endpoint.address)
+                            replies = exchange.route(pick.route)
                         except RefusedError as error:
                             replies = exchange.refuse(error)
                         while replies:
                             await context.write(replies.pop(0))
                     elif pick and isinstance(step, Responded):
-                        self._picker.responded(pick, step.status, step.served_by)
+                        pick.responded(step.status, step.served_by)
                     elif pick and isinstance(step, FirstChunk):
-                        self._picker.first_token(pick)
+                        pick.first_token()
                     elif pick and isinstance(step, Usage):
-                        self._picker.reported(pick, step.cached_tokens)
+                        pick.reported(step.cached_tokens)
         finally:
             if pick:
-                self._picker.finish(pick, exchange.outcome)
+                pick.finish(exchange.outcome)
             if exchange.refused:
                 self._metrics.refusals.labels(exchange.refused.reason).inc()

@@ -11,7 +11,7 @@ from extproc.index.holders import RESIDENT, Holders
 from extproc.index.keys import Keyer
 from extproc.index.residency import ENTRY, Residency
 from extproc.index.snapshot import Position, Snapshot
-from extproc.values import Chain, Clock, Words
+from extproc.values import Chain, Clock, Words, keys_of
 
 HISTORY_SECONDS = 1800.0
 _USUAL_BLOCK_SIZE = 16
@@ -70,7 +70,7 @@ class Cache:
         anchors = [(name, ancestors.tobytes()) for name, ancestors in self.blocks.anchors.ancestors.items()]
         return Snapshot(position, unix_time, self.block_size, self._group, list(self.adapters), *arrays, anchors)
 
-    def restore(self, snapshot: Snapshot, unix_time: float) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
         entries = np.frombuffer(snapshot.entries, ENTRY)
         self.blocks.restore(np.frombuffer(snapshot.names, np.uint64), entries)
         for name, ancestors in snapshot.anchors:
@@ -78,11 +78,13 @@ class Cache:
         self.block_size, self._group, self.adapters = snapshot.block_size, snapshot.group, set(snapshot.adapters)
         self._doubted_at = self._clock()
         self.history.trim(0)
-        self.merge_history(snapshot, unix_time)
 
-    def merge_history(self, snapshot: Snapshot, unix_time: float) -> None:
+    def merge_history(self, snapshot: Snapshot, unix_time: float, blocks_too: bool) -> None:
         keys = np.frombuffer(snapshot.history_keys, np.uint64)
         used = self._clock() - max(unix_time - snapshot.taken_at, 0) - np.frombuffer(snapshot.history_ages, np.float64)
+        if blocks_too:
+            blocks = np.setdiff1d(keys_of(np.frombuffer(snapshot.entries, ENTRY)["state"]), keys)
+            keys, used = np.append(keys, blocks), np.append(used, np.full(len(blocks), self._clock()))
         wanted = self._unreported(keys)
         self.history.merge(keys[wanted], used[wanted])
         self._bound_history()

@@ -45,6 +45,9 @@ class Index:
         root = self._keyer.root(name, None)
         return any(root in cache.adapters for cache in self._caches.values())
 
+    def digest(self, session: str) -> int:
+        return int.from_bytes(self._keyer.root(None, session, "session")[:8])
+
     def keys(self, prompt: Prompt, adapter: str | None) -> Keys:
         root = self._keyer.root(adapter, prompt.salt, "bytes" if prompt.source == "approximate" else "tokens")
         sequences = prompt.sequences

@@ -10,6 +10,7 @@ class Position(msgspec.Struct, frozen=True):
     sequence: int | None  # The last event batch applied.
     stamp: float | None  # That batch's time, by the engine's clock.
     since: int  # No batch is missing from this one on. Zero means that nothing is missing at all.
+    anchors: int = 0
 
     @property
     def reach(self) -> int:
@@ -27,3 +28,4 @@ class Snapshot(msgspec.Struct):
     history_keys: bytes
     history_ages: bytes
     anchors: list[tuple[int, bytes]] = []
+    sessions: list[int] = []

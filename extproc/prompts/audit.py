@@ -47,6 +47,7 @@ class Audit:
 
     async def run(self) -> None:
         while True:
+            self._sources.refresh()
             await self._probe()
             for api, dispute in list(self._disputes.items()):
                 await self._retry(api, dispute)
@@ -88,6 +89,7 @@ class Audit:
         if dispute.agreements >= _AGREEMENTS_NEEDED:
             del self._disputes[api]
             self._sources.disputed.discard(api.name)
+            self._sources.refresh()
             self._checks.report("token-ids", None, api.name)
 
     async def _agrees(self, api: apis.Api, body: bytes) -> bool | None:

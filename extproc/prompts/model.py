@@ -50,7 +50,7 @@ class Model:
         return other
 
     def chat_text(self, body: chat.Json) -> str:
-        order = ("tool_use", "default") if body.get("tools") else ("processor", "default")
+        order = ("tool_use", "default") if body.get("tools") is not None else ("processor", "default")
         if not (template := next((self._templates[kind] for kind in order if kind in self._templates), None)):
             raise TokenizeError("no-template", f"{self.name} has no chat template")
         if body.get("chat_template") is not None:

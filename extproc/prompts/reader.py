@@ -62,7 +62,7 @@ class PromptReader:
         query, outcome = await self._work(request, deadline, lambda: self._in_process(api, request.body))
         if isinstance(outcome, Prompt):
             if outcome.source == "local" and api.name not in self._sources.disputed:
-                self._sources.used(api, query, "local", None)
+                self._sources.used(api.name, query.is_chat, "local")
                 if self.audit and outcome.exact:
                     self.audit.offer(api, request.body)
             return outcome
@@ -72,18 +72,15 @@ class PromptReader:
         # An engine's ids for media are the same for any image of one size, so they would make those look equal.
         if self._renderer and not query.has_media():
             try:
-                async with asyncio.timeout_at(deadline - 0.1 * patience):
-                    prompt = query.prompt("engine", await self._renderer.tokenize(api, query, request.body))
-            except TimeoutError:
-                reason = "deadline"
+                ids = await self._renderer.tokenize(api, query, request.body, deadline - 0.1 * patience)
             except TokenizeError as error:
                 reason = error.reason
             else:
                 if switched:
-                    self._sources.used(api, query, "engine", None)
-                return prompt
+                    self._sources.used(api.name, query.is_chat, "engine")
+                return query.prompt("engine", ids)
             if switched and (trouble := self._renderer.trouble):
-                self._sources.used(api, query, "approximate", trouble)
+                self._sources.used(api.name, query.is_chat, "approximate", trouble)
         prompt = await self._work(request, deadline, query.approximated)
         self._metrics.fallbacks.labels(reason).inc()
         return prompt

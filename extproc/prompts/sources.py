@@ -23,8 +23,8 @@ class Renderer(Protocol):
     def trouble(self) -> str | None:
         """Why it last could not be used, if that still holds."""
 
-    async def tokenize(self, api: Api, query: Query, body: bytes) -> Sequence[Tokens]:
-        """Raises TokenizeError."""
+    async def tokenize(self, api: Api, query: Query, body: bytes, deadline: float | None = None) -> Sequence[Tokens]:
+        """Raises TokenizeError. `deadline` is on the event loop's clock."""
 
 
 @dataclass(slots=True)
@@ -40,29 +40,35 @@ class Sources:
     def __init__(self, local: Local, metrics: Metrics, checks: Checks) -> None:
         self.local, self._metrics, self._checks = local, metrics, checks
         self.disputed: set[str] = set()
-        self._in_use: dict[str, TokenSource] = {}
+        self._in_use: dict[tuple[str, bool], TokenSource] = {}  # By API, and whether the requests are chats.
 
     def model_for(self, api: Api, query: Query) -> Model | None:
-        return None if self._why_not_local(api, query) else self.local.model
+        return None if self._why_not_local(api.name, query.is_chat) else self.local.model
 
-    def used(self, api: Api, query: Query, source: TokenSource, trouble: str | None) -> None:
-        before = self._in_use.get(api.name, "local")
-        self._in_use[api.name] = source
+    def used(self, api: str, is_chat: bool, source: TokenSource, trouble: str | None = None) -> None:
+        before = self._in_use.get((api, is_chat), "local")
+        self._in_use[api, is_chat] = source
         if source == before:
             return
-        cause = " ".join(filter(None, [self._why_not_local(api, query), trouble]))
+        cause = " ".join(filter(None, [self._why_not_local(api, is_chat), trouble]))
         self._metrics.switches.labels(source).inc()
-        log.info("token source switched", api=api.name, to=source, cause=cause or "Local ids are available again.")
+        log.info("token source switched", api=api, to=source, cause=cause or "Local ids are available again.")
         detail = None if source == "local" else f"{cause} Meanwhile {_MEANWHILE[source]}."
-        self._checks.report("tokenizer", detail, api.name, only_a_hint=source == "engine")
+        self._checks.report("tokenizer", detail, api, only_a_hint=source == "engine")
 
-    def _why_not_local(self, api: Api, query: Query) -> str | None:
+    def refresh(self) -> None:
+        """Undo switches whose cause has ended, even for an API that gets no more requests."""
+        for api, is_chat in list(self._in_use):
+            if not self._why_not_local(api, is_chat):
+                self.used(api, is_chat, "local")
+
+    def _why_not_local(self, api: str, is_chat: bool) -> str | None:
         model = self.local.model
         if model is None:
             return self.local.lack
-        if api.name in self.disputed:
+        if api in self.disputed:
             return "Our token ids differ from the engine's."
-        if query.is_chat and not model.has_template:
+        if is_chat and not model.has_template:
             return f"{model.name} has no chat template; if the engines use one, give it with --chat-template."
         return None
 

@@ -18,7 +18,8 @@ class Part:
     exact: bool  # Whether events could confirm its blocks.
     confirmed: int  # Leading blocks that events place on the endpoint.
     done: float  # Leading tokens that it need not compute: cached, computed, or left to an earlier prompt.
-    novel_at: float | None = None  # When it was booked, if it had new blocks, which its engine should then announce.
+    novel: int = 0  # Tokens that were new to the endpoint, and that its engine should therefore announce.
+    booked_at: float = 0
 
 
 @dataclass(slots=True)
@@ -46,11 +47,13 @@ class Account:
     def __init__(self, endpoint: Endpoint, now: float) -> None:
         self.endpoint = endpoint
         self.requests = 0
+        self.peak = 0  # The most requests since the gauges were last read.
         self.tokens = 0  # Distinct prompt tokens in flight.
         self.waiting: list[Part] = []  # Not yet computed, in order of arrival.
         self.unconfirmed: dict[Part, None] = {}
         # New prompts in a row that ended well, and that were met by no event at all, or by none that matched.
         self.silent = self.unmatched = 0
+        self.unannounced = 0  # The new tokens of the silent ones.
         self.booked, self.reported = Tally(), Tally()
         self.rate = _FIRST_RATE
         self._prompts: list[Chain] = []  # Sorted, so a prompt's longest shared prefix is with a neighbour.
@@ -68,10 +71,13 @@ class Account:
     def prefill(self) -> float:
         return sum(part.chain.tokens - part.done for part in self.waiting)
 
+    def shared(self, chain: Chain) -> int:
+        """Leading tokens that it has in common with any prompt in flight."""
+        return self._shared(chain, self._position(chain))
+
     def add(self, part: Part, now: float) -> None:
         self.advance(now)
-        if part.chain.tokens - part.done >= 2 * part.chain.block_size:
-            part.novel_at = now
+        part.novel, part.booked_at = int(part.chain.tokens - part.done), now
         position = self._position(part.chain)
         self.tokens += part.chain.tokens - self._shared(part.chain, position)
         self._prompts.insert(position, part.chain)
@@ -105,12 +111,18 @@ class Account:
             self.waiting = [part for part in self.waiting if part not in finished]
         return whole
 
+    def hear(self, now: float) -> None:
+        facts = self.endpoint.facts
+        self.silent = self.unannounced = 0
+        facts.heard_at, facts.computed = now, facts.computed and 0
+
     def missed(self, part: Part) -> None:
-        if part.novel_at is None:
+        if part.novel < 2 * part.chain.block_size:
             return
         heard_at = self.endpoint.facts.heard_at
-        if heard_at is None or heard_at < part.novel_at:
+        if heard_at is None or heard_at < part.booked_at:
             self.silent += 1
+            self.unannounced += part.novel
         else:
             self.unmatched += part.exact
 

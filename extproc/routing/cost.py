@@ -1,6 +1,6 @@
 """The one cost, in tokens, and the choice of the cheapest endpoint.
 
-    cost = (queued + uncached + stall + drawn) * crowding
+    cost = (queued + uncached + stall + drawn + adapter) * crowding
 
 `queued + uncached` is the wait for the first token. `stall` charges avoidable recomputation once for each request
 that it would hold up; it is zero on an idle endpoint, so a hot prefix spreads. `crowding` grows with the requests on
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from extproc.routing.capacity import Load
 from extproc.values import Floats, Slots
 
 _PREFIXES_KEPT = 4096
@@ -28,6 +29,7 @@ class Costs:
     uncached: Floats
     stall: Floats
     drawn: Floats
+    adapter: Floats
     crowding: Floats
     total: Floats
 
@@ -51,16 +53,19 @@ class Chooser:
         self._turns = np.pad(self._turns, (0, max(slot + 1 - len(self._turns), 0)))
         self._turns[slot] = -self._rng.random()  # So that replicas do not all rotate in step.
 
-    def costs(self, slots: Slots, length: int, expected: Floats, prefix: int | None, load: Floats) -> Costs:
-        """`prefix` names the longest part of the prompt that any endpoint holds."""
-        requests, tokens, queued = load[:, slots]
+    def costs(
+        self, slots: Slots, length: int, expected: Floats, prefix: int | None, prices: list[int] | None, load: Load
+    ) -> Costs:
+        """`prefix` names the longest part of the prompt that any endpoint holds, and `prices` are the adapter's."""
+        requests, tokens, queued = load.requests[slots], load.tokens[slots], load.queued[slots]
         uncached = np.maximum(length - expected[slots], 1)
         avoidable = uncached - uncached.min()
         stall = avoidable * requests
         drawn = ((avoidable == 0) & (requests == 0)) * (self._drawn.get(prefix, 0.0) * _DRAWN_SHARE)
         crowding = np.sqrt((requests + 1) * (tokens + length))
-        total = (queued + uncached + stall + drawn) * crowding
-        return Costs(slots, prefix, queued, uncached, stall, drawn, crowding, total)
+        adapter = np.array(prices, float) if prices else np.zeros(len(slots))
+        total = (queued + uncached + stall + drawn + adapter) * crowding
+        return Costs(slots, prefix, queued, uncached, stall, drawn, adapter, crowding, total)
 
     def cheapest(self, costs: Costs) -> int:
         """The winner's position among the candidates."""

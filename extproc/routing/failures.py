@@ -30,13 +30,13 @@ class Failures:
     def failing(self) -> list[Endpoint]:
         return [endpoint for endpoint, record in self._records.items() if record.strikes >= _BENCH_AT]
 
+    def benched(self) -> list[int]:
+        now = self._clock()
+        return [endpoint.slot for endpoint, record in self._records.items() if record.until > now]
+
     def usable(self, slots: Slots) -> Slots:
         """`slots` without the benched ones, unless that would leave none."""
-        if not self._records:
-            return slots
-        now = self._clock()
-        benched = [endpoint.slot for endpoint, record in self._records.items() if record.until > now]
-        rest = slots[~np.isin(slots, benched)] if benched else slots
+        rest = slots[~np.isin(slots, benched)] if (benched := self.benched()) else slots
         return rest if len(rest) else slots
 
     def is_own_fault(self, endpoint: Endpoint, kind: int, status: int) -> bool:

@@ -38,6 +38,7 @@ class Booking:
     work: float  # Prompt tokens to compute before its first token, its own included.
     tokens: int
     expected: float  # Of those tokens, the ones that we took to be cached.
+    session: int | None
     started: bool = False
     outcome: Outcome | None = None
 
@@ -52,6 +53,8 @@ class Ledger:
         self._families: dict[int, dict[int, dict[Part, None]]] = {}
         self._lingering: deque[tuple[float, Part, Outcome]] = deque()
         self._ids = count()
+        self.revision = 0  # Rises with every change of load.
+        self.typical_prefill = 1000.0
         self.observer: Callable[[Booking], None] | None = None  # Told when one of our own begins, starts or ends.
 
     def __getitem__(self, endpoint: Endpoint) -> Account:
@@ -88,11 +91,13 @@ class Ledger:
                         shared = min(chain.shared(part.chain), chain.reusable * block_size)
                         row[part.endpoint.slot] = max(row[part.endpoint.slot], shared)
 
-    def book(self, endpoint: Endpoint, parts: Sequence[Part], own: bool = True) -> Booking:
+    def book(self, endpoint: Endpoint, parts: Sequence[Part], own: bool = True, session: int | None = None) -> Booking:
         account, now = self._accounts[endpoint], self._clock()
         account.requests += 1
         tokens, expected = sum(part.chain.tokens for part in parts), sum(part.done for part in parts)
         account.booked.add(tokens, expected)
+        account.peak = max(account.peak, account.requests)
+        self.typical_prefill += 0.02 * (tokens - expected - self.typical_prefill)
         for part in parts:
             account.add(part, now)
             if part.confirmed < len(part.chain.keys):
@@ -100,7 +105,7 @@ class Ledger:
                 self._family(part.chain)[part] = None
         self._post(account)
         booking = Booking(
-            next(self._ids), own, endpoint, list(parts), now, self._load[2, endpoint.slot], tokens, expected
+            next(self._ids), own, endpoint, list(parts), now, self._load[2, endpoint.slot], tokens, expected, session
         )
         self._tell(booking)
         return booking
@@ -108,7 +113,7 @@ class Ledger:
     def confirm(self, endpoint: Endpoint, stored: Words, block_size: int) -> None:
         account = self._accounts[endpoint]
         if len(stored):
-            account.silent, endpoint.facts.heard_at = 0, self._clock()
+            account.hear(self._clock())
         if account.unconfirmed and len(stored):
             for part in account.confirm(set(stored.tolist()), block_size):
                 self._settle(account, part)
@@ -187,6 +192,7 @@ class Ledger:
 
     def _post(self, account: Account) -> None:
         self._load[:, account.endpoint.slot] = account.requests, account.tokens, account.prefill()
+        self.revision += 1
         if account.guessing:
             self._guessing.add(account)
         else:

@@ -35,9 +35,11 @@ class SharedBookings:
         self._missing: dict[str, list[int]] = {}
         self.peers: dict[str, _Peer] = {}
         fleet.ledger.observer = self._observe
+        fleet.peers.name, fleet.peers.on_change = name, wake
 
     def fill(self, news: News, heartbeat: bool) -> None:
         """Move all that is waiting to be said into `news`."""
+        news.holding = self._fleet.peers.own
         news.began = [_began(booking) for booking in self._unannounced.values()]
         for booking in (self._unannounced | self._changed).values():
             if booking.outcome:
@@ -51,6 +53,7 @@ class SharedBookings:
         ledger, now = self._fleet.ledger, self._fleet.clock()
         peer = self.peers.setdefault(news.sender, _Peer(now))
         peer.heard_at = now
+        self._fleet.peers.heard(news.sender, news.holding)
         for began in news.began:
             if peer.bookings.get(began.id) is None:
                 peer.bookings[began.id] = self._book(began)
@@ -73,6 +76,7 @@ class SharedBookings:
     def expire(self) -> None:
         for name, peer in list(self.peers.items()):
             if self._fleet.clock() - peer.heard_at > SILENCE_SECONDS:
+                self._fleet.peers.heard(name, None)
                 for booking in filter(None, self.peers.pop(name).bookings.values()):
                     self._fleet.ledger.release(booking, Outcome.ABORTED)
 
@@ -88,6 +92,8 @@ class SharedBookings:
         endpoint = self._fleet.pool.find(began.endpoint)
         if endpoint is None or endpoint.member.uid != began.uid:
             return None
+        if began.session:
+            self._fleet.sessions.settle(began.session, endpoint)
         parts = []
         for shard in began.parts:
             chain = Chain(np.frombuffer(shard.states, np.uint64).reshape(-1, 2), shard.block_size, shard.tokens)
@@ -101,4 +107,4 @@ def _began(booking: Booking) -> Began:
         Shard(part.chain.states.tobytes(), part.chain.block_size, part.chain.tokens, part.exact, float(part.done))
         for part in booking.parts
     ]
-    return Began(booking.id, booking.endpoint.address, booking.endpoint.member.uid, parts)
+    return Began(booking.id, booking.endpoint.address, booking.endpoint.member.uid, parts, booking.session)

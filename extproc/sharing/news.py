@@ -18,6 +18,7 @@ class Began(msgspec.Struct):
     endpoint: str
     uid: str
     parts: list[Shard]
+    session: int | None = None
 
 
 class News(msgspec.Struct, omit_defaults=True):
@@ -27,6 +28,7 @@ class News(msgspec.Struct, omit_defaults=True):
     started: list[int] = []
     ended: list[tuple[int, str]] = []
     live: list[int] | None = None  # Every booking that the sender has. It doubles as the heartbeat.
+    holding: int | None = None  # The highest priority in the sender's queue.
     hello: bool = False  # The sender has just subscribed, and wants everyone's bookings.
     missing: dict[str, list[int]] = {}  # By replica: bookings that it lists and that the sender never heard begin.
     wanted: list[str] = []  # Endpoints of which the sender wants a fresh snapshot.

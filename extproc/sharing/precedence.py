@@ -26,6 +26,8 @@ def compare(ours: Position, stored: Position | None) -> Stored:
         return Stored.AHEAD
     if stored.since > ours.since:
         return Stored.PATCHIER
+    if stored.reach == ours.reach and stored.anchors != ours.anchors:  # One of us missed a booking.
+        return Stored.AHEAD if stored.anchors > ours.anchors else Stored.BEHIND
     return Stored.BEHIND if stored.reach < ours.reach else Stored.LEVEL
 
 

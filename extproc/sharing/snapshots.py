@@ -53,12 +53,15 @@ class Snapshots:
         self._asked = asyncio.Event()
         self._answers: dict[str, asyncio.Event] = {}
         self._joins, self._reconcile_until = 0, 0.0
+        self._missed = False  # Whether a load has failed.
         channel.on_news = self._hear
 
     async def load(self, endpoint: Endpoint) -> Snapshot | None:
         await self._channel.tried.wait()
         with contextlib.suppress(LinkError):
-            return await self._store.load(endpoint) if self._channel.up else None
+            if self._channel.up:
+                return await self._store.load(endpoint)
+        self._missed = True
         return None
 
     async def load_fresh(self, endpoint: Endpoint) -> Snapshot | None:
@@ -105,6 +108,9 @@ class Snapshots:
             await self._store.retire(endpoint)
         endpoints = list(self._fleet.pool)
         heads = dict(zip(endpoints, await self._store.heads(endpoints), strict=True))
+        for endpoint in endpoints:
+            if heads[endpoint].sealed and endpoint not in self._seen:
+                await self._store.keep(endpoint)  # It may have been retired, and come back.
         had = [endpoint for endpoint, seen in self._seen.items() if seen.head.sealed and endpoint in heads]
         for endpoint, head in heads.items():
             await self._sync(endpoint, head, urgent=False)
@@ -137,29 +143,31 @@ class Snapshots:
                     seen.sought += 1
                     self._followers.seek_snapshot(endpoint)
                 return False
+            case Stored.LATER_RUN if now - seen.at >= REFRESH_SECONDS:
+                write = True  # We have asked the engine since, so it is the stored time that is wrong.
             case verdict:
-                return verdict in (Stored.FULLER, Stored.AHEAD)
+                # We cannot vouch for what we have not followed, unless it is plainly of the same run.
+                dated = head.position and ours.started is not None and ours.started == head.position.started
+                return bool(dated) and verdict is not Stored.LATER_RUN
         return await self._write(endpoint, head) if write else True
 
     async def _reconcile_history(self, endpoint: Endpoint, seen: _Seen) -> bool:
         """An outage leaves each replica history that the others lack. Returns whether we have more than is stored."""
         if self._joins != self._channel.joins:
             self._joins, self._reconcile_until = self._channel.joins, time.monotonic() + _RECONCILE_SECONDS
-        if seen.merged or self._joins < 2 or time.monotonic() > self._reconcile_until:
+        if seen.merged or (self._joins < 2 and not self._missed) or time.monotonic() > self._reconcile_until:
             return False
         snapshot, seen.merged = await self._store.load(endpoint), True
         if not snapshot or not (ours := self._position(endpoint)) or compare(ours, snapshot.position) != Stored.LEVEL:
             return False
-        cache = self._fleet.index[endpoint]
-        cache.merge_history(snapshot, time.time())
-        return len(cache.history) * 8 > len(snapshot.history_keys)
+        self._fleet.merge_history(endpoint, snapshot, time.time())
+        return len(self._fleet.index[endpoint].history) * 8 > len(snapshot.history_keys)
 
     async def _write(self, endpoint: Endpoint, old: Head) -> bool:
         if not (position := self._position(endpoint)):
             return False
-        cache = self._fleet.index[endpoint]
-        revision = cache.history.revision
-        if head := await self._store.replace(endpoint, old, cache.snapshot(position, time.time())):
+        revision = self._fleet.index[endpoint].history.revision
+        if head := await self._store.replace(endpoint, old, self._fleet.snapshot(endpoint, position, time.time())):
             self._seen[endpoint] = _Seen(head, time.monotonic(), revision, merged=True)
         return True  # If we lost the race, the winner's is as new.
 

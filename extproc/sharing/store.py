@@ -58,6 +58,9 @@ class Store:
         call = self._link.redis.eval(_REPLACE, 1, key, old.sealed, head, body, KEPT_SECONDS)
         return Head(head, snapshot.position) if await self._link.call(call, _TRANSFER_SECONDS) else None
 
+    async def keep(self, endpoint: Endpoint) -> None:
+        await self._link.call(self._link.redis.expire(self._key(endpoint), KEPT_SECONDS))
+
     async def retire(self, endpoint: Endpoint) -> None:
         await self._link.call(self._link.redis.expire(self._key(endpoint), _KEPT_AFTER_LEAVING))
 

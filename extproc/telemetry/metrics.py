@@ -3,9 +3,9 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from extproc.telemetry.ratio import RecentRatio
-from extproc.values import Prompt
+from extproc.values import Prompt, Route
 
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 
 
 class Metrics:
@@ -31,16 +31,21 @@ class Metrics:
         self.restarts = self._counter("engine_restarts", "Engine restarts that emptied an endpoint's index.")
         self.snapshots = self._counter("snapshots_loaded", "Snapshots taken over from Redis.")
         self.sharing_errors = self._counter("sharing_errors", "Values from Redis that were damaged or not ours.")
-        self.pick_seconds = self._seconds("pick", "Time from a whole request to its endpoint.")
+        stages = self._seconds("pick_stage", "Time to get a request's tokens, and to choose and book.", "stage")
+        self._reading, self._choosing = stages.labels("tokens"), stages.labels("choice")
+        self.hold_seconds = self._seconds("hold", "How long held requests waited for their place.")
         self.loop_lag = self._seconds("event_loop_lag", "How late the event loop runs a timer.")
         self.sharing_seconds = self._seconds("sharing_lag", "Time for another replica's news to reach this one.")
 
-    def picked(self, prompt: Prompt, cached: float, expected: float, seconds: float) -> None:
+    def timed(self, tokens: float, choice: float) -> None:
+        self._reading.observe(tokens)
+        self._choosing.observe(choice)
+
+    def picked(self, prompt: Prompt, route: Route) -> None:
         self.requests.labels(prompt.source).inc()
         self.prompt_tokens.inc(prompt.length)
-        self.predicted_tokens.inc(cached)
-        self.hit_rate.add(expected, prompt.length)
-        self.pick_seconds.observe(seconds)
+        self.predicted_tokens.inc(route.cached_tokens)
+        self.hit_rate.add(route.expected_tokens, prompt.length)
 
     def observed(self, queried: float, found: float) -> None:
         self._queried.inc(queried)

@@ -223,3 +223,28 @@ async def test_tls_and_passwords_work_and_no_log_shows_one(rig, tmp_path, server
     await wrong.ready()
     assert "refuses our password" in (await wrong.failing())["redis"]
     assert PASSWORD[:4] not in "".join(wrong.log) + json.dumps(await wrong.state())
+
+
+async def test_replicas_do_not_vouch_for_a_snapshot_that_neither_could_verify(rig, redis):
+    engine, old = await rig.enter_async_context(ScriptedEngine(tells_start=False)), ids(65)
+    first = await follow(rig, redis, engine)
+    await engine.publish(stored(old))
+    await first.settled(engine)
+    await stop(first)
+    engine.restart()
+    replicas = [await follow(rig, redis, engine) for _ in range(2)]
+    assert [await cached(replica, old, "expected_tokens") for replica in replicas] == [0, 0]
+
+
+async def test_a_replica_that_starts_during_an_outage_takes_the_snapshot_in_afterwards(rig, redis):
+    engine, hot = await rig.enter_async_context(ScriptedEngine()), ids(65)
+    first = await follow(rig, redis, engine)
+    await engine.publish(stored(hot))
+    await first.settled(engine)
+    await stop(first)
+    await redis.pause()
+    second = await follow(rig, redis, engine)
+    await engine.publish(stored(ids(16)))
+    await second.settled(engine)
+    await redis.resume()
+    assert await until(lambda: cached(second, hot, "expected_tokens")) == 64

@@ -12,6 +12,7 @@ from extproc.index.prefixes import Index
 from extproc.picker import Picker
 from extproc.prompts.reader import PromptReader
 from extproc.prompts.sources import Local
+from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Member, Request
@@ -50,13 +51,14 @@ def request(prompt, headers=None, subset=None, **more):
 
 
 class Bench:
-    def __init__(self, endpoints=2, model=None, publishes=True, **index):
+    def __init__(self, endpoints=2, model=None, publishes=True, settings=None, **index):
         self.clock, self.metrics = Clock(), Metrics()
         self.fleet = Fleet(Index(b"a secret for tests", self.clock, **index), self.clock, random.Random(0))
         _, self.endpoints = self.fleet.update([Member("127.0.0.1", 8000 + n) for n in range(endpoints)])
         for endpoint in self.endpoints:
             endpoint.facts.publishes = publishes
-        self.picker = Picker(self.fleet, PromptReader(Local(model), None, self.metrics, Checks()), self.metrics)
+        reader = PromptReader(Local(model), None, self.metrics, Checks())
+        self.picker = Picker(Settings(**settings or {}), self.fleet, reader, self.metrics)
 
     def feed(self, number, *events):
         batch = decode(payload(*events))
@@ -75,8 +77,11 @@ class Bench:
         subset = None if on is None else frozenset([self.endpoints[on].address])
         return await self.picker.pick(request(prompt, subset=subset, **more))
 
+    async def choose(self, request):
+        return self.picker.placement.choose(await self.picker.read(request))
+
     async def cached(self, prompt, **more):
-        return (await self.picker.explain(request(prompt, **more))).overlap.cached.sum(axis=0).tolist()
+        return (await self.choose(request(prompt, **more))).overlap.cached.sum(axis=0).tolist()
 
     async def expected(self, prompt, **more):
-        return (await self.picker.explain(request(prompt, **more))).overlap.expected.sum(axis=0).tolist()
+        return (await self.choose(request(prompt, **more))).overlap.expected.sum(axis=0).tolist()

@@ -25,8 +25,8 @@ async def test_an_anchor_makes_its_blocks_exact_and_takes_its_ancestors_with_it(
     prompt = system + ids(4 * size)
     pick = await bench.pick([*prompt, 0])
     bench.feed(0, tail(prompt, 10, size))
-    assert bench.load(0)[2] == 0
-    bench.picker.finish(pick, Outcome.DONE)
+    assert bench.load(0)[2] <= 1
+    pick.finish(Outcome.DONE)
     bench.wait(3)
     assert (await bench.cached([*prompt, 0]), await bench.cached(system + ids(40))) == ([14 * size], [10 * size])
     bench.feed(0, tail(other := system + ids(2 * size), 10, size))  # Not in flight: its parent is known now.

@@ -9,7 +9,7 @@ from extproc.gateway.exchange import BodyMode, Exchange, FirstChunk, Responded, 
 from extproc.gateway.messages import DESTINATION, ROUTING_HEADERS
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
 from extproc.routing.ledger import Outcome
-from extproc.values import Request
+from extproc.values import Request, Route
 
 ADDRESS = "[::1]:8000"
 
@@ -33,7 +33,7 @@ class Talk:
         for step in self.exchange.receive(ProcessingRequest.FromString(bytes(schema.ProcessingRequest(**fields)))):
             if isinstance(step, Request):
                 self.requests.append((step.body, step.subset))
-                replies += self.exchange.route(ADDRESS)
+                replies += self.exchange.route(Route([ADDRESS]))
             else:
                 (replies if isinstance(step, ProcessingResponse) else self.signs).append(step)
         parsed = [schema.ProcessingResponse.parse(reply.SerializeToString()) for reply in replies]

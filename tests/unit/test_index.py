@@ -19,8 +19,8 @@ async def test_recorded_events_predict_the_recorded_cached_tokens(name, smol):
         if line["type"] == "zmq":
             bench.fleet.apply(bench.endpoints[0], decode(base64.b64decode(line["frames"][2])).events)
         elif line["type"] == "request" and not after_reset:
-            choice = await bench.picker.explain(Request(line["path"], json.dumps(line["body"]).encode()))
-            assert choice.prompt.sequences[0].tolist() == line["prompt_token_ids"], line["name"]
+            choice = await bench.choose(Request(line["path"], json.dumps(line["body"]).encode()))
+            assert choice.job.prompt.sequences[0].tolist() == line["prompt_token_ids"], line["name"]
             assert choice.overlap.cached.sum() == line["cached_tokens"], line["name"]
             checked += 1
         after_reset = line["type"] == "reset"

@@ -14,8 +14,8 @@ async def serve(bench, prompt, status=200):
     number = bench.endpoints.index(pick.booking.endpoint)
     if status == 200:
         bench.feed(number, stored(prompt))
-    bench.picker.responded(pick, status, None)
-    bench.picker.finish(pick, Outcome.DONE)
+    pick.responded(status, None)
+    pick.finish(Outcome.DONE)
     return number
 
 
@@ -23,7 +23,7 @@ async def test_the_cost_is_the_documented_formula():
     bench, warm = Bench(2), ids(1000)
     bench.feed(0, stored(warm[:640]))
     await bench.pick(ids(320), on=1)
-    costs = (await bench.picker.explain(request(warm))).costs
+    costs = (await bench.choose(request(warm))).costs
     assert costs.total.tolist() == pytest.approx([360 * 1000**0.5, (320 + 1000 + 640 * 1) * (2 * 1320) ** 0.5])
 
 
@@ -70,16 +70,16 @@ async def test_a_prefix_passes_to_the_next_request_when_the_first_is_aborted():
     first = await bench.pick(prefix + ids(160))
     for _ in range(2):
         await bench.pick(prefix + ids(80))
-    bench.picker.finish(first, Outcome.ABORTED)
+    first.finish(Outcome.ABORTED)
     assert bench.load(0) == [2, 480, 480]
 
 
 async def test_without_events_prefill_ends_at_the_first_token_or_decays():
     bench = Bench(1, publishes=False)
     pick = await bench.pick(ids(8000))
-    bench.picker.responded(pick, 200, None)
+    pick.responded(200, None)
     assert bench.load(0)[2] == 8000
-    bench.picker.first_token(pick)
+    pick.first_token()
     assert bench.load(0)[2] == 0
     await bench.pick(ids(8000))
     bench.wait(0.4)
@@ -95,8 +95,8 @@ async def test_an_aborted_or_rejected_request_leaves_nothing(publishes, status):
     pick = await bench.pick(prompt)
     assert await bench.expected(prompt) == [160]
     if status:
-        bench.picker.responded(pick, status, None)
-    bench.picker.finish(pick, Outcome.DONE if status else Outcome.ABORTED)
+        pick.responded(status, None)
+    pick.finish(Outcome.DONE if status else Outcome.ABORTED)
     for seconds in (0, 5):
         bench.wait(seconds)
         assert (bench.load(0), await bench.expected(prompt)) == ([0, 0, 0], [0])
@@ -104,7 +104,7 @@ async def test_an_aborted_or_rejected_request_leaves_nothing(publishes, status):
 
 async def test_a_prompt_counts_while_its_events_are_on_their_way_and_an_eviction_is_believed_at_once():
     bench, prompt = Bench(1), ids(161)
-    bench.picker.finish(await bench.pick(prompt), Outcome.DONE)
+    (await bench.pick(prompt)).finish(Outcome.DONE)
     assert (await bench.cached(prompt), await bench.expected(prompt)) == ([0], [160])
     bench.feed(0, stored(prompt), removed(hashes_of(prompt)))
     for seconds in (0, 5):
@@ -117,8 +117,8 @@ async def test_a_late_release_does_not_touch_an_endpoint_that_rejoined():
     pick = await bench.pick(ids(100))
     bench.fleet.update([])
     _, bench.endpoints = bench.fleet.update([Member("127.0.0.1", 8000)])
-    bench.picker.responded(pick, 500, None)
-    bench.picker.finish(pick, Outcome.DONE)
+    pick.responded(500, None)
+    pick.finish(Outcome.DONE)
     assert bench.load(0) == [0, 0, 0]
 
 
@@ -131,10 +131,10 @@ async def test_the_ledger_returns_to_zero_whatever_the_order(seed):
         while picks and rng.random() < 0.45:
             pick, _ = picks.pop(rng.randrange(len(picks)))
             for _ in range(2):
-                bench.picker.finish(pick, rng.choice(list(Outcome)))
+                pick.finish(rng.choice(list(Outcome)))
         assert bench.load(0)[:2] == [len(picks), 16 * len({h for _, prompt in picks for h in hashes_of(prompt)})]
     for pick, _ in picks:
-        bench.picker.finish(pick, Outcome.DONE)
+        pick.finish(Outcome.DONE)
     assert bench.load(0) == [0, 0, 0]
 
 
@@ -148,8 +148,8 @@ async def test_a_failing_endpoint_is_benched_probed_and_taken_back(fault):
             pick = await bench.pick(ids(100))
             if pick.booking.endpoint is bench.endpoints[0]:
                 taken += 1
-                bench.picker.responded(pick, status, None)
-            bench.picker.first_token(pick)
+                pick.responded(status, None)
+            pick.first_token()
         return taken
 
     assert await burst(fault) in (3, 4)
@@ -196,7 +196,7 @@ async def test_subset_hints(subset, ports):
 async def test_a_model_that_no_endpoint_knows_benches_none():
     bench = Bench(2)
     for _ in range(20):
-        bench.picker.responded(await bench.pick(ids(20), model="unknown"), 404, None)
+        (await bench.pick(ids(20), model="unknown")).responded(404, None)
     assert bench.fleet.failures.failing() == []
 
 
@@ -211,7 +211,7 @@ async def test_history_is_bounded_by_the_cache_evicts_tails_first_and_expires():
     bench, prompts = Bench(1, publishes=False), [ids(641) for _ in range(3)]
     bench.fleet.describe(bench.endpoints[0], 16, 100)
     for prompt in prompts:
-        bench.picker.finish(await bench.pick(prompt), Outcome.DONE)
+        (await bench.pick(prompt)).finish(Outcome.DONE)
         bench.wait(3)
     assert [(await bench.expected(prompt))[0] for prompt in prompts] == [320, 640, 640]
     assert await bench.cached(prompts[2]) == [0]
@@ -222,7 +222,7 @@ async def test_history_is_bounded_by_the_cache_evicts_tails_first_and_expires():
 @pytest.mark.parametrize("clear", [True, False])
 async def test_events_override_history(clear):
     bench, prompt = Bench(1), ids(161)
-    bench.picker.finish(await bench.pick(prompt), Outcome.DONE)
+    (await bench.pick(prompt)).finish(Outcome.DONE)
     bench.wait(3)
     assert await bench.expected(prompt) == [160]
     bench.feed(0, *[{"type": "AllBlocksCleared"}] if clear else [stored(prompt), removed(hashes_of(prompt))])

@@ -23,10 +23,10 @@ async def test_silence_counts_only_after_traffic_with_new_blocks_and_ends_with_t
     bench.feed(0, stored(hot))
     bench.wait(86_400)
     for _ in range(10):
-        bench.picker.finish(await bench.pick(hot), Outcome.DONE)
+        (await bench.pick(hot)).finish(Outcome.DONE)
     assert bench.failing() == []
     for _ in range(3):
-        bench.picker.finish(await bench.pick(ids(161)), Outcome.DONE)
+        (await bench.pick(ids(161))).finish(Outcome.DONE)
     assert bench.failing() == ["events"]
     bench.feed(0, stored(ids(16)))
     assert bench.failing() == []
@@ -41,8 +41,8 @@ async def test_predictions_are_compared_with_usage_or_else_with_the_counters(by_
         for _ in range(20):
             pick = await bench.pick(hot)
             if by_usage:
-                bench.picker.reported(pick, found)
-            bench.picker.finish(pick, Outcome.DONE)
+                pick.reported(found)
+            pick.finish(Outcome.DONE)
         facts.queried, facts.hit = 20 * 161 + bypassing, 20 * found
         assert bench.failing() == failing
 
@@ -59,3 +59,11 @@ def test_only_lasting_loop_lag_is_reported():
     bench = Checked()
     assert bench.failing(lag=5) == []
     assert [bench.failing(lag=0.3) for _ in range(6)][-1] == ["event-loop"]
+
+
+async def test_silence_is_no_fault_when_the_engine_already_held_what_was_new_to_us():
+    bench = Checked()
+    for _ in range(5):
+        (await bench.pick(ids(161))).finish(Outcome.DONE)
+    bench.endpoints[0].facts.computed = 5
+    assert bench.failing() == []

@@ -9,6 +9,9 @@ kind: Role
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [inference.networking.k8s.io], resources: [inferencepools], verbs: [list, watch]}
+  - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
+    resources: [inferenceobjectives, inferencemodelrewrites]
+    verbs: [list, watch]
   {{- if .Values.prefixIndex.create }}
   - {apiGroups: [kvpick.dev], resources: [prefixindexes], resourceNames: [{{ $name }}], verbs: [get]}
   - {apiGroups: [kvpick.dev], resources: [prefixindexes/status], resourceNames: [{{ $name }}], verbs: [update]}

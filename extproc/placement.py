@@ -1,0 +1,123 @@
+"""Choosing an endpoint for a job, and booking it there. Nothing here awaits."""
+
+from dataclasses import replace
+
+import numpy as np
+import structlog
+
+from extproc.fleet import Fleet
+from extproc.routing import adapters
+from extproc.routing.account import Part
+from extproc.routing.capacity import Load
+from extproc.routing.job import Choice, Job
+from extproc.routing.ledger import MAX_PARTS, Booking
+from extproc.telemetry.metrics import Metrics
+from extproc.values import Chain, Endpoint, Keys, Overlap, Prompt, Slots
+
+log = structlog.get_logger()
+
+
+class Placement:
+    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
+        self.fleet, self._metrics = fleet, metrics
+
+    def choose(self, job: Job, overlap: Overlap | None = None, why_not: dict[int, str] | None = None) -> Choice | None:
+        """None if no endpoint may take the job."""
+        fleet, prompt = self.fleet, job.prompt
+        home = fleet.sessions.home(job.session)
+        slots = fleet.eligibility.destinations(job.request.subset, prompt.model, _longest(prompt), home, why_not)
+        if not len(slots):
+            return None
+        try:
+            return self._cheapest(job, overlap or self.overlap(job.keys), slots)
+        except Exception:
+            log.exception("scoring failed; routing on load")
+            self._metrics.fallbacks.labels("error").inc()
+            job.prompt = Prompt("none", (), prompt.length, exact=False)
+            job.keys = Keys(job.prompt, lambda _: [])
+            return self._cheapest(job, self.overlap(job.keys), slots)
+
+    def choose_prefiller(self, decode: Choice) -> Choice | None:
+        job, eligibility = decode.job, self.fleet.eligibility
+        if not eligibility.disaggregated or not len(
+            slots := eligibility.prefillers(job.prompt.model, _longest(job.prompt))
+        ):
+            return None
+        choice = self._cheapest(job, decode.overlap, slots)
+        return None if choice.endpoint is decode.endpoint else choice
+
+    def overlap(self, keys: Keys) -> Overlap:
+        fleet = self.fleet
+        fleet.ledger.expire()
+        overlap = fleet.index.overlap(keys)
+        fleet.ledger.credit(keys, overlap.expected)
+        if not keys.reads_cache:
+            overlap.cached[:] = overlap.expected[:] = 0
+        return overlap
+
+    def load(self) -> Load:
+        return self.fleet.capacity.load(self.fleet.ledger.load(), self.fleet.ledger.typical_prefill)
+
+    def pressure(self, choice: Choice) -> float:
+        """Below 1, the chosen endpoint can begin this job at once."""
+        load, slot = self.load(), choice.endpoint.slot
+        if not load.requests[slot]:
+            return 0.0
+        needed = self._new_memory(choice.job, choice.endpoint) + load.output[slot]
+        return float(max(load.pressure()[slot], (load.memory[slot] + needed) / load.capacity[slot]))
+
+    def saturation(self, slots: Slots | None = None) -> float:
+        """The mean pressure. From 1 up, the pool has more work than it can begin."""
+        slots = self.fleet.pool.within(None) if slots is None else slots
+        return float(self.load().pressure()[slots].mean()) if len(slots) else 0.0
+
+    def book(
+        self, endpoint: Endpoint, job: Job, overlap: Overlap, prefilled: bool = False, home: bool = True
+    ) -> Booking:
+        """`prefilled` if another endpoint computes the prompt, and `home` if the job's session should return here."""
+        fleet, keys, slot = self.fleet, job.keys, endpoint.slot
+        size = fleet.index[endpoint].block_size
+        parts = [
+            Part(
+                endpoint, chain, keys.exact, int(overlap.cached[row, slot]) // size, float(overlap.expected[row, slot])
+            )
+            for row, chain in enumerate(keys.at(size)[:MAX_PARTS])
+        ]
+        if rest := keys.length - sum(part.chain.tokens for part in parts):
+            keyless = Chain(np.empty((0, 2), np.uint64), size, rest)
+            parts.append(Part(endpoint, keyless, False, 0, float(overlap.expected[MAX_PARTS:, slot].sum())))
+        if prefilled:
+            parts = [replace(part, done=part.chain.tokens) for part in parts]
+        if job.adapter:
+            adapters.note_use(endpoint.facts, job.adapter)
+        if session := job.session if home else None:
+            fleet.sessions.settle(session, endpoint)
+        fleet.failures.picked(endpoint)
+        return fleet.ledger.book(endpoint, parts, session=session)
+
+    def _cheapest(self, job: Job, overlap: Overlap, slots: Slots) -> Choice:
+        fleet, expected = self.fleet, overlap.expected.sum(axis=0)
+        prices = (
+            [adapters.price(fleet.pool[slot].facts, job.adapter) for slot in slots.tolist()] if job.adapter else None
+        )
+        prefix = self._deepest_key(job.keys, overlap, slots)
+        costs = fleet.chooser.costs(slots, job.keys.length, expected, prefix, prices, self.load())
+        position = fleet.chooser.cheapest(costs)
+        return Choice(job, overlap, costs, position, fleet.pool[slots[position]])
+
+    def _deepest_key(self, keys: Keys, overlap: Overlap, slots: Slots) -> int | None:
+        if not keys.count:
+            return None
+        best = self.fleet.pool[slots[overlap.expected[0, slots].argmax()]]
+        chain = keys.at(self.fleet.index[best].block_size)[0]
+        blocks = min(int(overlap.expected[0, best.slot]) // chain.block_size, len(chain.keys))
+        return chain.keys[blocks - 1] if blocks else None
+
+    def _new_memory(self, job: Job, endpoint: Endpoint) -> int:
+        """Blocks that running requests already hold take no more room."""
+        chains = job.keys.at(self.fleet.index[endpoint].block_size)[:MAX_PARTS]
+        return job.keys.length - sum(map(self.fleet.ledger[endpoint].shared, chains))
+
+
+def _longest(prompt: Prompt) -> int:
+    return max(map(len, prompt.sequences), default=0) if prompt.exact else 0

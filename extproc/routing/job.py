@@ -1,0 +1,30 @@
+"""A request with all that we have worked out about it, and where it would go."""
+
+from dataclasses import dataclass
+
+from extproc.routing.cost import Costs
+from extproc.values import Endpoint, Keys, Overlap, Prompt, Request
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: Request
+    prompt: Prompt
+    keys: Keys
+    adapter: str | None = None
+    session: int | None = None
+    priority: int = 0
+    tenant: str = ""
+
+
+@dataclass(slots=True)
+class Choice:
+    job: Job
+    overlap: Overlap
+    costs: Costs
+    position: int  # Of the winner, among the candidates in `costs`.
+    endpoint: Endpoint
+
+    @property
+    def uncached(self) -> float:
+        return float(self.costs.uncached[self.position])
