@@ -15,6 +15,7 @@ from extproc.telemetry.metrics import Metrics
 from extproc.values import Chain, Endpoint, Keys, Overlap, Prompt, Slots
 
 log = structlog.get_logger()
+_FULL_CACHE = 0.8
 
 
 class Placement:
@@ -69,7 +70,10 @@ class Placement:
     def saturation(self, slots: Slots | None = None) -> float:
         """The mean pressure. From 1 up, the pool has more work than it can begin."""
         slots = self.fleet.pool.within(None) if slots is None else slots
-        return float(self.load().pressure()[slots].mean()) if len(slots) else 0.0
+        load = self.load()
+        # A cache is never quite full, since the request that would fill it has to wait.
+        pressure = np.maximum(load.pressure(), load.memory / load.capacity / _FULL_CACHE)
+        return float(pressure[slots].mean()) if len(slots) else 0.0
 
     def book(
         self, endpoint: Endpoint, job: Job, overlap: Overlap, prefilled: bool = False, home: bool = True

@@ -18,6 +18,7 @@ from extproc.telemetry.metrics import Metrics
 
 SAMPLE_SECONDS = 1.0
 _LARGEST_SAMPLE = 2**20
+_BYTES_A_SECOND = 50_000  # Tokenizing this much takes a few percent of an engine's API server.
 _AGREEMENTS_NEEDED = 3  # Engines take turns, and during a rollout they may not all have the same template.
 # Runs of spaces before digits are where tokenizer files and engines most often part.
 PROBE_TEXT = "Pier 3 opens at 07:45.\n\n    12,   345\tGrüße, 東京 it's e\u0301"
@@ -49,12 +50,14 @@ class Audit:
         while True:
             self._sources.refresh()
             await self._probe()
+            sent = sum(len(dispute.body) for dispute in self._disputes.values())
             for api, dispute in list(self._disputes.items()):
                 await self._retry(api, dispute)
             if self._samples:
                 api = next(iter(self._samples))
+                sent += len(self._samples[api])
                 await self._check(api, self._samples.pop(api))
-            await asyncio.sleep(SAMPLE_SECONDS)
+            await asyncio.sleep(SAMPLE_SECONDS + sent / _BYTES_A_SECOND)
 
     async def _probe(self) -> None:
         """Confirm a model as soon as an engine answers, before any request depends on it."""

@@ -8,46 +8,15 @@ import pytest
 from extproc.cluster import status
 from extproc.cluster.api import Api
 from extproc.telemetry.checks import Checks
-from tests.support import free_port, until
-from tests.support.chart import install, installed_picker
+from tests.support import until
+from tests.support.chart import installed_picker
 from tests.support.command import serve
 from tests.support.gateways import by_metadata
 from tests.support.kube import LABELS, Relay
 from tests.support.rig import CHAT, COMPLETIONS, chat, completion, text
+from tests.support.site import INDEX, POOL, Site
 
-POOL, INDEX = "pool", "pool-kvpick"
 NO_RESYNC = "--resync-interval=1h"  # So that only the watch can have told the picker.
-
-
-class Site:
-    """Model pods at loopback addresses. Each serves on `port` and publishes on `events`, plus its rank."""
-
-    def __init__(self, rig, namespace):
-        self.rig, self.namespace = rig, namespace
-        self.port, self.events = free_port(2), free_port(2)
-
-    async def engine(self, ip, rank=0, **config):
-        (engine,) = await self.rig.engines(1, host=ip, port=self.port + rank, events_port=self.events + rank, **config)
-        return engine
-
-    async def pod(self, name, ip, **config):
-        engine = await self.engine(ip, **config)
-        await self.namespace.pod(name, ip)
-        return engine
-
-    async def picker(self, *flags, api_port=None):
-        arguments, env, account = await installed_picker(self.namespace, POOL)
-        env |= {"KUBECONFIG": await self.namespace.credentials(account, api_port)}
-        env.pop("HF_HOME", None)  # A path inside the container.
-        return await serve(self.rig, *arguments, f"--kv-events-port={self.events}", *flags, env=env)
-
-
-@pytest.fixture
-async def site(rig, namespace):
-    site = Site(rig, namespace)
-    await install(namespace, POOL, "--set=pool.create=false,redis.enabled=false")
-    await namespace.pool(POOL, site.port)
-    return site
 
 
 async def routes_to(picker, front, *engines):

@@ -49,3 +49,11 @@ def by_metadata(engines):
         }
 
     return edit
+
+
+def with_metadata_in_response(config):
+    """Show the client what the picker put in `envoy.lb`."""
+    manager, processor = processor_of(config)
+    processor["metadata_options"] = {"receiving_namespaces": {"untyped": ["envoy.lb"]}}
+    header = {"key": "metadata", "value": "%DYNAMIC_METADATA(envoy.lb)%"}
+    manager["route_config"]["response_headers_to_add"] = [{"header": header}]

@@ -27,9 +27,12 @@ class ScriptedEngine:
         async def metrics(_):
             return web.Response(text=f"process_start_time_seconds {self._started}\n" * self._tells_start + self.page)
 
+        async def answer(_):
+            return web.json_response({}, headers={"x-sim-engine": self.address})
+
         self._open()
         application = web.Application()
-        application.add_routes([web.get("/metrics", metrics), *self.routes])
+        application.add_routes([web.get("/metrics", metrics), web.post("/v1/completions", answer), *self.routes])
         self._runner = web.AppRunner(application, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
