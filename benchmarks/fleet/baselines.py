@@ -142,10 +142,20 @@ class LlmdAffinity(_Indexed):
 class Dynamo(_Indexed):
     """The least prefill plus active blocks, this request's included."""
 
+    def prepare(self) -> None:
+        super().prepare()
+        self._tails = [0] * len(self.all)  # Past the last whole block. An engine's real, small blocks would hold them.
+
     def rank(self, flight: Flight, matched: list[int], uncached: list[int]) -> int:
-        blocks = flight.call.blocks
-        held = [len(active) + len(blocks) - _leading(blocks, active) for active in self.active]
-        return self.least([self.prefill[each] + uncached[each] + held[each] * self.block_size for each in self.all])
+        blocks, size = flight.call.blocks, self.block_size
+        held = [(len(active) + len(blocks) - _leading(blocks, active)) * size for active in self.active]
+        engine = self.least([sum(terms) for terms in zip(self.prefill, uncached, held, self._tails, strict=True)])
+        self._tails[engine] += flight.call.length % size
+        return engine
+
+    def ended(self, flight: Flight) -> None:
+        super().ended(flight)
+        self._tails[flight.engine] -= flight.call.length % self.block_size
 
 
 def _leading(blocks: list[int], known: Container[int], also: Container[int] = ()) -> int:

@@ -38,7 +38,7 @@ class Comparison:
     def highest_rates(self, policy: str) -> list[float]:
         """By seed: the highest rate within the workload's objective."""
         rates: list[float] = []
-        guess = _LOAD * self.saturation if policy in BASELINES else self._best_baseline_rate
+        guess = _LOAD * self.saturation if policy in BASELINES else self.best_baseline_rate
         for seed in self.seeds:
 
             def p90(rate: float, seed: int = seed) -> float:
@@ -49,5 +49,5 @@ class Comparison:
         return rates
 
     @cached_property
-    def _best_baseline_rate(self) -> float:
+    def best_baseline_rate(self) -> float:
         return max(fmean(self.highest_rates(name)) for name in BASELINES) or self.saturation

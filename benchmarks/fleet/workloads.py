@@ -1,12 +1,15 @@
 """What is asked of the fleet: recorded traces, and generated prompts with known sharing."""
 
 import gzip
-import json
 import random
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, count, islice
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 _TRACE_BLOCK = 512
 _BLOCK = 400  # Large, to be quick, and a divisor of the lengths in llm-d's shared-prefix benchmark.
@@ -31,25 +34,57 @@ class Workload:
     schedule: Callable[[random.Random, int], Schedule]  # Of so many calls, at one a second on average.
 
 
+class TraceError(Exception):
+    pass
+
+
+class _Row(msgspec.Struct):
+    timestamp: float
+    input_length: Annotated[int, msgspec.Meta(ge=0)]
+    output_length: Annotated[int, msgspec.Meta(ge=0)]
+    hash_ids: list[int | str]
+
+
 def trace(path: Path) -> Workload:
-    """A Mooncake-format trace, gzipped or not."""
+    """A Mooncake-format trace, gzipped or not. Raises TraceError."""
+    every_row = _read(path)
 
     def schedule(rng: random.Random, requests: int) -> Schedule:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as lines:
-            rows = [json.loads(line) for line in islice(filter(str.strip, lines), requests)]
-        stamps = sorted({row["timestamp"] for row in rows})
+        rows = every_row[:requests]
+        stamps = sorted({row.timestamp for row in rows})
         # Production traces are recorded in buckets of seconds, so each arrival is spread over its bucket.
         ends = dict(zip(stamps, [*stamps[1:], stamps[-1] + 1], strict=True))
-        scale, ids, calls = len(rows) / (stamps[-1] + 1 - stamps[0]), dict[tuple[int, int], int](), []
+        scale, ids, calls = len(rows) / (stamps[-1] + 1 - stamps[0]), dict[tuple[int, int | str], int](), []
         for row in rows:
             blocks, last = [], 0
-            for name in row["hash_ids"][: row["input_length"] // _TRACE_BLOCK]:
+            for name in row.hash_ids[: row.input_length // _TRACE_BLOCK]:
                 blocks.append(last := ids.setdefault((last, name), len(ids) + 1))
-            when = (rng.uniform(row["timestamp"], ends[row["timestamp"]]) - stamps[0]) * scale
-            calls.append((when, Call(blocks, max(row["input_length"], 1), max(row["output_length"], 1))))
+            when = (rng.uniform(row.timestamp, ends[row.timestamp]) - stamps[0]) * scale
+            calls.append((when, Call(blocks, max(row.input_length, 1), max(row.output_length, 1))))
         return sorted(calls, key=lambda call: call[0])
 
     return Workload(path.name.partition(".")[0], _TRACE_BLOCK, 5.0, schedule)
+
+
+def _read(path: Path) -> list[_Row]:
+    try:
+        content = path.read_bytes()
+        lines = (gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content).splitlines()
+    except (OSError, EOFError, zlib.error) as error:
+        raise TraceError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            rows.append(row := msgspec.json.decode(line, type=_Row))
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise TraceError(f"{path}, line {number}: not a request in Mooncake's format: {error}") from None
+        if len(row.hash_ids) < row.input_length // _TRACE_BLOCK:
+            raise TraceError(f"{path}, line {number}: hash_ids needs an id for every {_TRACE_BLOCK} tokens")
+    if not rows:
+        raise TraceError(f"{path}: no requests")
+    return rows
 
 
 def _prefixes(groups: int, output: int) -> Callable[[random.Random, int], Schedule]:
