@@ -6,7 +6,7 @@ from extproc.picker import Picker
 from extproc.prompts.media import known_ids
 from extproc.values import Request
 
-TERMS = ("queued", "uncached", "stall", "drawn", "adapter", "crowding")
+TERMS = ("queued", "uncached", "attention", "overflow", "stall", "decode", "drawn", "adapter", "crowding")
 
 
 async def explain(picker: Picker, request: Request) -> dict[str, Any]:

@@ -71,6 +71,10 @@ class Account:
     def prefill(self) -> float:
         return sum(part.chain.tokens - part.done for part in self.waiting)
 
+    def pairs(self) -> float:
+        """Of tokens: each one still to compute attends to all those before it."""
+        return sum(part.chain.tokens**2 - part.done**2 for part in self.waiting) / 2
+
     def shared(self, chain: Chain) -> int:
         """Leading tokens that it has in common with any prompt in flight."""
         return self._shared(chain, self._position(chain))

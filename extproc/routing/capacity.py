@@ -24,6 +24,7 @@ class Load:
     requests: Floats
     tokens: Floats  # Distinct prompt tokens of those requests.
     queued: Floats  # Prompt tokens still to compute.
+    pairs: Floats  # Each of those tokens, times the tokens before it.
     memory: Floats  # Cache tokens that the requests hold or will need.
     capacity: Floats  # Infinite where unknown.
     output: Floats  # Cache tokens that one more request will take beyond its prompt.
@@ -53,7 +54,7 @@ class Capacity:
         self, slot: int, now: float, running: float, waiting: float, usage: float | None, ledger: Floats, peak: int
     ) -> None:
         """`ledger` is the slot's column of the ledger, and `peak` its most requests since the last reading."""
-        requests, tokens, queued = ledger
+        requests, tokens, queued, _ = ledger
         capacity, output = self._rows[:2, slot]
         # The gauge may still count requests that have just ended, hence the peak.
         hidden = max(running + waiting - peak, 0)
@@ -74,7 +75,7 @@ class Capacity:
         capacity, output, hidden, hidden_tokens, hidden_waiting, at_once = self._rows
         requests, tokens = ledger[0] + hidden, ledger[1] + hidden_tokens
         queued, memory = ledger[2] + hidden_waiting * typical_prompt, tokens + ledger[0] * output
-        return Load(requests, tokens, queued, memory, capacity, output, np.maximum(requests - at_once, 0))
+        return Load(requests, tokens, queued, ledger[3], memory, capacity, output, np.maximum(requests - at_once, 0))
 
     def _forget(self, slot: int) -> None:
         self._rows[2:, slot] = 0, 0, 0, np.inf

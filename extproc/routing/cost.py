@@ -1,10 +1,12 @@
 """The one cost, in tokens, and the choice of the cheapest endpoint.
 
-    cost = (queued + uncached + stall + drawn + adapter) * crowding
+    cost = (queued + uncached + attention + overflow + stall + decode + drawn + adapter) * crowding
 
-`queued + uncached` is the wait for the first token. `stall` charges avoidable recomputation once for each request
-that it would hold up; it is zero on an idle endpoint, so a hot prefix spreads. `crowding` grows with the requests on
-the endpoint and the memory they hold. `drawn` applies only to idle endpoints: see `Chooser`.
+The first four are the wait for the first token: the prompts ahead, this one, what long contexts add to both, and room
+in the cache. `stall` charges avoidable recomputation once for each request that it would hold up; it is zero on an
+idle endpoint, so a hot prefix spreads. `decode` is the output that the endpoint computes for others meanwhile. It
+outlasts any queue, so on a busy pool a new conversation settles where there is lasting room, and not in a passing lull.
+`crowding` grows with the requests on the endpoint and the memory they hold. For `drawn`, see `Chooser`.
 """
 
 import random
@@ -17,6 +19,10 @@ from extproc.values import Floats, Slots
 
 _PREFIXES_KEPT = 4096
 _DRAWN_SHARE = 1 / 32
+_DOUBLING_CONTEXT = 32_768  # Where attention costs a token as much as the weights do: 30k to 55k in dense models.
+_DECODE_STEPS = 256  # A fixed guess. Each endpoint's own estimate is noisy, and would move prefixes for nothing.
+_USABLE_CACHE = 0.9  # Requests that pin more evict the prefixes of those to come.
+_OVERFLOW_SHARE = 0.1  # For each request there, since a full engine also stops everything that arrives behind.
 
 
 @dataclass(slots=True)
@@ -27,7 +33,10 @@ class Costs:
     prefix: int | None
     queued: Floats
     uncached: Floats
+    attention: Floats
+    overflow: Floats
     stall: Floats
+    decode: Floats
     drawn: Floats
     adapter: Floats
     crowding: Floats
@@ -59,13 +68,20 @@ class Chooser:
         """`prefix` names the longest part of the prompt that any endpoint holds, and `prices` are the adapter's."""
         requests, tokens, queued = load.requests[slots], load.tokens[slots], load.queued[slots]
         uncached = np.maximum(length - expected[slots], 1)
-        avoidable = uncached - uncached.min()
-        stall = avoidable * requests
+        own_attention = uncached * (length - uncached / 2) / _DOUBLING_CONTEXT
+        attention = own_attention + load.pairs[slots] / _DOUBLING_CONTEXT
+        room = (load.capacity * _USABLE_CACHE - load.memory - load.output)[slots]
+        overflow = np.maximum(uncached - room, 0) * (1 + requests * _OVERFLOW_SHARE)
+        work = uncached + own_attention
+        avoidable = work - work.min()
+        stall, decode = avoidable * requests, requests * _DECODE_STEPS
         drawn = ((avoidable == 0) & (requests == 0)) * (self._drawn.get(prefix, 0.0) * _DRAWN_SHARE)
         crowding = np.sqrt((requests + 1) * (tokens + length))
         adapter = np.array(prices, float) if prices else np.zeros(len(slots))
-        total = (queued + uncached + stall + drawn + adapter) * crowding
-        return Costs(slots, prefix, queued, uncached, stall, drawn, adapter, crowding, total)
+        total = (queued + uncached + attention + overflow + stall + decode + drawn + adapter) * crowding
+        return Costs(
+            slots, prefix, queued, uncached, attention, overflow, stall, decode, drawn, adapter, crowding, total
+        )
 
     def cheapest(self, costs: Costs) -> int:
         """The winner's position among the candidates."""

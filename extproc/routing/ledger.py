@@ -48,7 +48,7 @@ class Ledger:
         self._clock, self._remember = clock, remember
         self._accounts: dict[Endpoint, Account] = {}
         self._guessing: set[Account] = set()
-        self._load = np.zeros((3, 0))
+        self._load = np.zeros((4, 0))
         # Unconfirmed prompts by block size and first key, so that a request meets only those it could share with.
         self._families: dict[int, dict[int, dict[Part, None]]] = {}
         self._lingering: deque[tuple[float, Part, Outcome]] = deque()
@@ -72,7 +72,7 @@ class Ledger:
             self._settle(account, part)
 
     def load(self) -> Floats:
-        """Three rows by slot: requests in flight, their distinct prompt tokens, and the tokens still to compute."""
+        """Rows by slot: requests in flight, their distinct prompt tokens, and the tokens and pairs still to compute."""
         now = self._clock()
         for account in list(self._guessing):
             account.advance(now)
@@ -191,7 +191,7 @@ class Ledger:
                 del self._families[chain.block_size]
 
     def _post(self, account: Account) -> None:
-        self._load[:, account.endpoint.slot] = account.requests, account.tokens, account.prefill()
+        self._load[:, account.endpoint.slot] = account.requests, account.tokens, account.prefill(), account.pairs()
         self.revision += 1
         if account.guessing:
             self._guessing.add(account)

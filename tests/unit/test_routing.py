@@ -24,7 +24,30 @@ async def test_the_cost_is_the_documented_formula():
     bench.feed(0, stored(warm[:640]))
     await bench.pick(ids(320), on=1)
     costs = (await bench.choose(request(warm))).costs
-    assert costs.total.tolist() == pytest.approx([360 * 1000**0.5, (320 + 1000 + 640 * 1) * (2 * 1320) ** 0.5])
+    rest, whole, queued = (
+        end - start + (end**2 - start**2) / 2**16 for start, end in [(640, 1000), (0, 1000), (0, 320)]
+    )
+    busy = (queued + whole + (whole - rest) * 1 + 256 * 1) * (2 * 1320) ** 0.5
+    assert costs.total.tolist() == pytest.approx([rest * 1000**0.5, busy])
+
+
+@pytest.mark.parametrize(("blocks", "chosen"), [(10_000, 0), (500, 1)])
+async def test_a_prefix_is_computed_again_elsewhere_when_its_endpoint_has_no_room(blocks, chosen):
+    bench, warm = Bench(2), ids(2000)
+    for number, capacity in enumerate([blocks, 10_000]):
+        bench.fleet.describe(bench.endpoints[number], 16, capacity)
+        (await bench.pick(ids(8000), on=number)).first_token()
+    bench.feed(0, stored(warm[:640]))
+    assert (await bench.choose(request(warm))).endpoint is bench.endpoints[chosen]
+
+
+async def test_tokens_queued_deep_in_a_long_prompt_weigh_more():
+    bench, context = Bench(2), ids(32_000)
+    for number, more in enumerate([context + ids(4000), ids(5000)]):
+        bench.feed(number, stored(context))
+        await bench.pick(more, on=number)
+        (await bench.pick(context, on=number)).first_token()
+    assert (await bench.choose(request(ids(100)))).endpoint is bench.endpoints[1]
 
 
 async def test_ties_are_shared_evenly_at_concurrency_one():
