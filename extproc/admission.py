@@ -14,12 +14,13 @@ from extproc.routing.job import Choice, Job
 from extproc.routing.queue import Queue, Waiter
 from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
-from extproc.values import Overlap, RefusedError
+from extproc.values import Endpoint, Overlap, RefusedError
 
 PUMP_SECONDS = 0.005
-_LOOKAHEAD = 16
+_LOOKAHEAD, _CHOICES = 256, 16  # For one release: the most waiters to pass over, and the most to choose for.
+_CHOICE_SECONDS = 1.0
 _OVERLAP_SECONDS = 0.25
-_AMPLE = 0.5  # Below this pressure there is room for several, so replicas need not take turns.
+_AMPLE = 0.5  # Below this pressure there is room to spare, so a request need not yield to others that are held.
 # Each replica releases in the first part of a slice of its own. In the rest, its bookings reach the others.
 _SLICE_SECONDS, _OPEN_SECONDS = 0.022, 0.008
 _RETRY_AFTER = 1
@@ -34,6 +35,9 @@ class Held:
     deadline: float
     overlap: Overlap | None = None
     overlap_at: float = -math.inf
+    wants: Endpoint | None = None
+    chosen_at: float = -math.inf
+    room_since: float = math.inf
 
 
 class Admission:
@@ -42,7 +46,7 @@ class Admission:
     ) -> None:
         self._settings, self._book, self._metrics = settings, book, metrics
         self._placement, self._fleet = placement, placement.fleet
-        self.queue: Queue[Held] = Queue(settings.hold_max_requests, settings.hold_max_bytes)
+        self.queue: Queue[Held] = Queue(settings.hold_max_requests, settings.hold_max_bytes, settings.hold_timeout / 2)
         self.closed = False  # At shutdown nothing more is held.
         self._expire_at = math.inf
         self._looked: object = None
@@ -66,8 +70,9 @@ class Admission:
         now, request = self._fleet.clock(), job.request
         limit = min(self._settings.hold_timeout, math.inf if request.patience is None else request.patience)
         choice = self._placement.choose(job)
-        uncached = choice.uncached if choice else job.prompt.length
-        waiter = Waiter(Held(job, resolve, now + limit), job.priority, job.tenant, len(request.body), uncached, now)
+        held, tokens = Held(job, resolve, now + limit), job.prompt.length
+        uncached = choice.uncached if choice else max(tokens, 1)
+        waiter = Waiter(held, job.priority, job.tenant, len(request.body), tokens, uncached, now)
         self._expire_at, self._looked = min(self._expire_at, now + limit), None
         for dropped in self.queue.add(waiter):
             reason = "rejected-saturated" if dropped is waiter else "evicted"
@@ -85,34 +90,52 @@ class Admission:
             self._expire(now)
         rank, holders = fleet.peers.turn
         into_slice = fleet.peers.clock() % (holders * _SLICE_SECONDS) - rank * _SLICE_SECONDS
-        our_turn = holders == 1 or 0 <= into_slice < _OPEN_SECONDS
+        our_turn = holders == 1 or not self._settings.hold or 0 <= into_slice < _OPEN_SECONDS
         # Looking is dear, so it waits for a change; prefill that we only estimate changes with time alone.
-        state = (fleet.ledger.revision, our_turn, fleet.peers.top_priority, int(now / _OVERLAP_SECONDS))
-        if state != self._looked and self.queue:
+        state = (fleet.ledger.revision, fleet.peers.top_priority, int(now / _OVERLAP_SECONDS))
+        if our_turn and state != self._looked and self.queue:
             self._looked = state
-            while self._release_one(now, our_turn):
+            while self._release_one(now):
                 pass
         self._announce()
 
-    def _release_one(self, now: float, our_turn: bool) -> bool:
+    def _release_one(self, now: float) -> bool:
         fleet, holding, peers_top = self._fleet, self._settings.hold, self._fleet.peers.top_priority
-        if not len(fleet.pool) or (holding and self._least_pressure() >= (1 if our_turn else _AMPLE)):
+        if not len(fleet.pool) or (holding and self._least_pressure() >= 1):
             return False
-        claimed = set()
+        claimed: set[Endpoint] = set()
+        choices = _CHOICES
         for waiter in self.queue.front(now, _LOOKAHEAD):
-            limit = 1 if our_turn and (peers_top is None or waiter.priority >= peers_top) else _AMPLE
-            choice = self._choose(waiter, now, _OVERLAP_SECONDS * holding)
-            if choice and holding and choice.endpoint not in claimed and self._placement.pressure(choice) < limit:
-                choice = self._choose(waiter, now)
-            if (
-                choice is None
-                or not holding
-                or (choice.endpoint not in claimed and self._placement.pressure(choice) < limit)
-            ):
+            held, outranked = waiter.item, holding and peers_top is not None and waiter.priority < peers_top
+            room_since, held.room_since = min(held.room_since, now), math.inf
+            # A line for one full endpoint must not hide those behind it, whose own endpoints may have room.
+            if held.wants in claimed and now - held.chosen_at < _CHOICE_SECONDS:
+                continue
+            choice, goes = self._offer(waiter, now, claimed, _AMPLE if outranked else 1)
+            if goes and outranked and now - room_since < fleet.peers.turn[1] * _SLICE_SECONDS:
+                held.room_since = room_since  # The replica with the higher priority gets a turn at this room first.
+            elif goes or not choice:
                 self._release(waiter, choice, now)
                 return True
-            claimed.add(choice.endpoint)  # Or smaller requests would for ever take the room that it is waiting for.
+            else:
+                claimed.add(choice.endpoint)  # Or smaller requests would for ever take the room that it waits for.
+            if not (choices := choices - 1):
+                break
         return False
+
+    def _offer(
+        self, waiter: Waiter[Held], now: float, claimed: set[Endpoint], limit: float
+    ) -> tuple[Choice | None, bool]:
+        """The waiter's choice, and whether there is room for it there."""
+        if not self._settings.hold:
+            return self._choose(waiter, now), True
+        for max_age in (_OVERLAP_SECONDS, 0):  # An old overlap may keep it waiting, but only a fresh one is booked.
+            choice = self._choose(waiter, now, max_age)
+            if not choice or choice.endpoint in claimed or self._placement.pressure(choice) >= limit:
+                return choice, False
+            if waiter.item.overlap_at == now:
+                break
+        return choice, True
 
     def _least_pressure(self) -> float:
         return float(self._placement.load().pressure()[self._fleet.pool.within(None)].min())
@@ -123,6 +146,7 @@ class Admission:
         if choice := self._placement.choose(held.job, None if stale else held.overlap):
             held.overlap, waiter.uncached = choice.overlap, choice.uncached
             held.overlap_at = now if stale else held.overlap_at
+            held.wants, held.chosen_at = choice.endpoint, now
         return choice
 
     def _release(self, waiter: Waiter[Held], choice: Choice | None, now: float) -> None:

@@ -1,7 +1,7 @@
 """The order in which held requests are offered a place, and which is dropped when there are too many.
 
 By priority; then the tenant that has been served least; then the longest wait for each uncached token, which favours
-short work and still lets any wait grow to the front.
+short work. Those that are overdue go before that, oldest first, so that long work is not starved.
 """
 
 import heapq
@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-_REQUEST_TOKENS = 512  # What a request costs beyond its uncached prompt, so that cached ones are not free.
+_REQUEST_TOKENS = 512  # What a request costs beyond its prompt.
+_HEAD_START_SECONDS = 10.0  # Counted as waited. Without it, short work that has just come ranks behind everything.
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +20,9 @@ class Waiter(Generic[T]):
     priority: int
     tenant: str
     size: int
+    # A tenant is charged for the whole prompt. By uncached tokens a flood would get more than its share, since the
+    # longest queue always has a cached request to offer.
+    tokens: int
     uncached: float
     since: float
 
@@ -30,8 +34,8 @@ class _Tenant(Generic[T]):
 
 
 class Queue(Generic[T]):
-    def __init__(self, max_requests: int, max_bytes: int) -> None:
-        self._max_requests, self._max_bytes = max_requests, max_bytes
+    def __init__(self, max_requests: int, max_bytes: int, overdue_seconds: float) -> None:
+        self._max_requests, self._max_bytes, self._overdue_seconds = max_requests, max_bytes, overdue_seconds
         self._bands: dict[int, dict[str, _Tenant[T]]] = {}
         self._all: dict[Waiter[T], None] = {}
         self.bytes = 0
@@ -71,7 +75,7 @@ class Queue(Generic[T]):
         tenant = band[waiter.tenant]
         del self._all[waiter], tenant.waiters[waiter]
         self.bytes -= waiter.size
-        tenant.served += served * (waiter.uncached + _REQUEST_TOKENS)
+        tenant.served += served * (waiter.tokens + _REQUEST_TOKENS)
         if not tenant.waiters:
             del band[waiter.tenant]
         if not band:
@@ -79,14 +83,20 @@ class Queue(Generic[T]):
 
     def front(self, now: float, count: int) -> list[Waiter[T]]:
         """The first `count`, in the order in which they would be served."""
+
+        def rank(waiter: Waiter[T]) -> tuple[bool, float]:
+            if (wait := now - waiter.since) >= self._overdue_seconds:
+                return False, -wait
+            return True, -(wait + _HEAD_START_SECONDS) / waiter.uncached
+
         ranked: list[Waiter[T]] = []
         for priority in sorted(self._bands, reverse=True):
             turns = []
             for tenant in heapq.nsmallest(count, self._bands[priority].values(), key=lambda t: t.served):
                 served = tenant.served
-                for waiter in heapq.nsmallest(count, tenant.waiters, key=lambda w: (w.since - now) / w.uncached):
+                for waiter in sorted(tenant.waiters, key=rank)[:count]:
                     turns.append((served, waiter))
-                    served += waiter.uncached + _REQUEST_TOKENS
+                    served += waiter.tokens + _REQUEST_TOKENS
             ranked += [waiter for _, waiter in sorted(turns, key=lambda turn: turn[0])]
             if len(ranked) >= count:
                 break
