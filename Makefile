@@ -4,7 +4,7 @@ BIN := .venv/bin
 IMAGE ?= kvpick:0.1.0
 BUILDER ?= docker
 
-.PHONY: demo test lint format bench image pins clean
+.PHONY: demo test lint format bench bench-setup image pins clean
 
 demo: .venv/.installed
 	$(BIN)/kvpick demo
@@ -22,9 +22,17 @@ format: .venv/.installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: .venv/.installed .tools/.installed
+bench: bench-setup
+	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.pick_cost
+	$(BIN)/python -m benchmarks.disturbance
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.following
 	$(BIN)/python -m benchmarks.sharing
+	$(BIN)/python -m benchmarks.fleet $(addprefix --trace ,$(TRACES))
+
+bench-setup: .venv/.installed .tools/.installed .tools/peer/.installed
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[bench]'
 
 image:
 	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) $(ARGS) --tag $(IMAGE) .
@@ -39,9 +47,14 @@ clean:
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[proxy,dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[proxy,otel,dev]'
 	touch $@
 
 .tools/.installed: tools/programs.txt | .venv/.installed
 	$(BIN)/python tools/install_programs.py tools/programs.txt .tools
+	touch $@
+
+.tools/peer/.installed: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv .tools/peer
+	.tools/peer/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@

@@ -1,5 +1,6 @@
 """What the benchmarks share: real text, child processes and their CPU time, and tables."""
 
+import argparse
 import asyncio
 import contextlib
 import os
@@ -41,3 +42,21 @@ def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     return f"{len(os.sched_getaffinity(0))} cores of {name}, Python {platform.python_version()}"
+
+
+def pyplot(description: str):
+    """Reads the command line. Returns None, or with `--plot DIR` a context that gives panels and saves them there."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--plot", type=Path, metavar="DIR", help="also draw the result")
+    folder = parser.parse_args().plot
+
+    @contextlib.contextmanager
+    def plot(name: str, columns: int):
+        import matplotlib.figure
+
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+            figure = matplotlib.figure.Figure((9, 3.4), layout="constrained")
+            yield figure.subplots(1, columns, sharey=True)
+            figure.savefig(folder / name, metadata={"Date": None})
+
+    return folder and plot

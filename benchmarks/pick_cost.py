@@ -1,80 +1,84 @@
-"""CPU for one request behind a real Envoy, with TLS: the picker beside an ext-proc server that only echoes."""
+"""The picker's CPU for a request and for a streamed chunk, behind Envoy with TLS, beside a server that only echoes."""
 
-import argparse
 import asyncio
-import contextlib
-import io
+import json
 import random
 import statistics
-from types import SimpleNamespace
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import uvloop
 
-from benchmarks.common import cpu_seconds, machine, real_text, show, start
-from extproc.prompts.model import Model
-from tests.support import free_port
-from tests.support.command import serve
-from tests.support.rig import CHAT, DUPLEX, Rig, chat, spec
+from benchmarks.common import cpu_seconds, machine, show
+from benchmarks.engine import CHUNK, CHUNK_SECONDS
+from benchmarks.testbed import TOKENIZER, Chats, Testbed, Way
+from tests.support.rig import COMPLETIONS, DUPLEX, completion
 
-AT_ONCE = 16
-
-
-def conversations(model: Model, tokens: int) -> list[list[str]]:
-    """Ten messages each, of different real text."""
-    text = real_text()
-    size = tokens * 100_000 // len(model.encoder.encode(text[:100_000])) // 10
-    return [[text[(10 * n + turn) * size :][:size] for turn in range(10)] for n in range(AT_ONCE)]
+AT_ONCE, TURNS, CHUNKS = 16, 6, 100
 
 
-async def measure(rig: Rig, tokens: int, slices: int) -> list[list[object]]:
-    (engine,) = await rig.engines(1, num_blocks=40 * tokens // 16, max_model_len=2 * tokens)
-    with contextlib.redirect_stdout(io.StringIO()):
-        picker = await serve(rig, "--endpoint", spec(engine), "--tokenizer", rig.model)
-        await picker.listening(engine)
-    echo = SimpleNamespace(grpc_port=free_port())
-    echo.process, _ = await start(rig, "benchmarks.echo", echo.grpc_port, engine.address)
-    chats, rng = conversations(Model(rig.model), tokens), random.Random(0)
+async def compare(ways: list[Way], work: Callable[[Way], Awaitable[object]], slices: int) -> list[list[float]]:
+    """For each way, the median seconds that a slice of work takes of the server's CPU, and of the clock."""
+    samples = {way: [] for way in ways}
+    for _ in range(slices + 1):
+        for way in random.sample(ways, len(ways)):
+            cpu, began = cpu_seconds(way.pids[0]), time.perf_counter()
+            await work(way)
+            samples[way].append((cpu_seconds(way.pids[0]) - cpu, time.perf_counter() - began))
+    return [list(map(statistics.median, zip(*each[1:], strict=True))) for each in samples.values()]
 
-    async def turns(front, count):
-        async def user(messages):
-            for _ in range(count):
-                reply = await front.send(CHAT, chat(*messages, f"And part {rng.random()}? " * 8, max_tokens=1))
-                assert reply.status == 200, reply.body
-            return reply.json["usage"]["prompt_tokens"]
 
-        return statistics.mean(await asyncio.gather(*map(user, chats)))
+def row(name: str, cpu: list[float]) -> list[object]:
+    return [name, *(f"{each * 1e6:,.0f}" for each in cpu), f"{cpu[1] / cpu[0]:.2f}x"]
 
-    variants = [
-        (server, mode, await rig.front(server, response=mode), [])
-        for mode in (DUPLEX, "NONE")
-        for server in (echo, picker)
-    ]
-    for _, _, front, _ in variants:
-        length = await turns(front, 1)
-    for _ in range(slices):
-        for server, _, front, samples in rng.sample(variants, len(variants)):
-            before = cpu_seconds(server.process.pid)
-            await turns(front, 4)
-            samples.append((cpu_seconds(server.process.pid) - before) / (4 * AT_ONCE) * 1000)
+
+async def requests(bed: Testbed, servers: list) -> list[list[object]]:
+    chats, rows = Chats(), []
+    histories = [chats.history(8192) for _ in range(AT_ONCE)]
+    for history in histories:
+        await bed.prepare(chats.turn(history), store=True)
+
+    async def turns(way: Way) -> None:
+        async def user(bodies: list[bytes]) -> None:
+            for body in bodies:
+                await way.send(body)
+
+        await asyncio.gather(*[user([chats.turn(history) for _ in range(TURNS)]) for history in histories])
+
+    for name, mode in (("full duplex", DUPLEX), ("response bodies off", "NONE")):
+        results = await compare([await bed.behind_envoy(server, mode) for server in servers], turns, 15)
+        rows.append(row(f"Warm 8k turn, {name}", [cpu / AT_ONCE / TURNS for cpu, _ in results]))
+    picker = servers[1]
     assert await picker.metric("kvpick_fallbacks_total") == 0
-    assert await picker.metric("kvpick_predicted_cached") > 0.9 * await picker.metric("kvpick_prompt_tokens_total")
-    medians = [statistics.median(samples) for *_, samples in variants]
-    return [
-        [f"{length:,.0f}", name, f"{floor:.2f}", f"{ours:.2f}", f"{ours / floor:.2f}x"]
-        for name, floor, ours in zip(("full duplex", "off"), medians[::2], medians[1::2], strict=True)
-    ]
+    assert await picker.metric("kvpick_predicted_cached") > 0.8 * await picker.metric("kvpick_prompt_tokens_total")
+    return rows
+
+
+async def chunks(ways: list[Way], streams: int) -> tuple[list[object], list[object]]:
+    """A response of one chunk is taken from a long one, which leaves the cost of the chunks alone."""
+
+    async def stream(count: int, way: Way) -> None:
+        body = json.dumps(completion([1, 2, 3], max_tokens=count)).encode()
+        for reply in await asyncio.gather(*(way.send(body, COMPLETIONS) for _ in range(streams))):
+            assert reply.body == CHUNK * count
+
+    short, long = [await compare(ways, partial(stream, count), 5) for count in (1, 1 + CHUNKS)]
+    each = [(whole[0] - base[0]) / streams / CHUNKS for base, whole in zip(short, long, strict=True)]
+    return (
+        row(f"Streamed chunk, {streams} streams", each),
+        [streams, *(f"{seconds:.1f}" for _, seconds in long)],
+    )
 
 
 async def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM3-3B")
-    parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--slices", type=int, default=7)
-    options = parser.parse_args()
-    async with Rig(options.tokenizer) as rig:
-        rows = await measure(rig, options.tokens, options.slices)
-    header = ["Prompt tokens", "Response bodies", "Echo, ms", "kvpick, ms", "Ratio"]
-    show(f"CPU for a warm chat turn, on {machine()}", header, rows)
+    async with Testbed(TOKENIZER) as bed:
+        servers = [await bed.echo(), await bed.kvpick()]
+        rows = await requests(bed, servers)
+        ways = [await bed.behind_envoy(server) for server in servers]
+        costs, durations = zip(*[await chunks(ways, streams) for streams in (16, 500)], strict=True)
+    show(f"The server's CPU, in µs, on {machine()}", ["Work", "Echo", "kvpick", "Ratio"], [*rows, *costs])
+    show(f"Seconds for streams that engines send in {CHUNKS * CHUNK_SECONDS}", ["Streams", "Echo", "kvpick"], durations)
 
 
 if __name__ == "__main__":

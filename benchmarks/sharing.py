@@ -1,8 +1,6 @@
 """The shared index on a real Redis: warm start, the delay until another replica sees a pick, and bytes per block."""
 
 import asyncio
-import contextlib
-import io
 import statistics
 import tempfile
 import time
@@ -61,9 +59,8 @@ async def lag(rig: Rig, redis) -> list[list[object]]:
     """From the moment that one process books a pick until another has it in its ledger, on their common clock."""
     (engine,) = await rig.engines(1)
     here = await rig.picker([engine], **redis.settings)
-    with contextlib.redirect_stdout(io.StringIO()):
-        there = await serve(rig, f"--endpoint={spec(engine)}", env=redis.env)
-        await until(lambda: here.app.sharing.channel.bookings.peers)
+    there = await serve(rig, f"--endpoint={spec(engine)}", env=redis.env, quiet=True)
+    await until(lambda: here.app.sharing.channel.bookings.peers)
     channel, delays, front = here.app.sharing.channel, [], await rig.front(there)
     previous = channel.on_news
     channel.on_news = lambda news: (previous(news), delays.extend(time.time() - news.sent_at for _ in news.began))

@@ -6,6 +6,7 @@ import functools
 import gc
 import secrets
 import signal
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Self
@@ -42,6 +43,8 @@ log = structlog.get_logger()
 _MAINTAIN_SECONDS = 1.0
 _DRAIN_DELAY_SECONDS = 5.0
 _SNAPSHOT_PATIENCE = 4.0
+_SWITCH_SECONDS = 0.0005  # The loop may wait this long for a tokenizing thread after each of its system calls.
+_GC_ALLOCATIONS = 10_000  # At Python's 700, one pass over a few hundred streams sets off collections that free nothing.
 
 
 class App:
@@ -202,6 +205,8 @@ async def serve(settings: Settings) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
         gc.freeze()  # What was loaded at start-up never becomes garbage, and need not slow each collection.
+        gc.set_threshold(_GC_ALLOCATIONS)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         log.info(
             "serving",
             grpc_port=app.gateway.port,

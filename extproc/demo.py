@@ -18,8 +18,11 @@ _MODEL = "demo"
 
 
 async def compare(engines: int, chats: int, turns: int) -> dict[str, Result]:
-    # SIGINT cancels this task, which cleans up. SIGTERM should do no less.
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
+    """SIGINT and SIGTERM cancel it, and it then cleans up."""
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with tempfile.TemporaryDirectory() as folder:
         model = str(write_demo_model(Path(folder)))
         return {name: await _run(model, name == "kvpick", engines, chats, turns) for name in ("round robin", "kvpick")}

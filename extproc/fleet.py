@@ -116,5 +116,5 @@ class Fleet:
         # Engines that list their names settle it. Without a list, only events tell an adapter from an alias.
         return model if self._models or self.index.has_adapter(model) else None
 
-    def _remember(self, part: Part) -> None:
-        self.index[part.endpoint].remember(part.chain, part.confirmed)
+    def _remember(self, endpoint: Endpoint, parts: list[Part]) -> None:
+        self.index[endpoint].remember([part.chain.array()[part.confirmed :] for part in parts])

@@ -49,7 +49,7 @@ class Placement:
 
     def overlap(self, keys: Keys) -> Overlap:
         fleet = self.fleet
-        fleet.ledger.expire()
+        fleet.ledger.expire(slack=0.25)
         overlap = fleet.index.overlap(keys)
         fleet.ledger.credit(keys, overlap.expected)
         if not keys.reads_cache:

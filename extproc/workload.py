@@ -32,11 +32,11 @@ class Result:
 
 
 async def run_chats(
-    url: str, model: str, chats: int, turns: int, at_once: int, words: int = 1500, seed: int = 0
+    url: str, model: str, chats: int, turns: int, at_once: int, words: int = 1500, seed: int = 0, opening: str = ""
 ) -> Result:
     """Each chat opens with a document of its own, of `words` words. Raises if any request fails."""
     rng, result = random.Random(seed), Result()
-    system = {"role": "system", "content": sample_text(random.Random(0), words // 15)}
+    system = {"role": "system", "content": opening + sample_text(random.Random(0), words // 15)}
     waiting = [[system] for _ in range(chats)]
 
     async def user(session: aiohttp.ClientSession) -> None:

@@ -9,6 +9,7 @@ import click
 @click.option("--turns", default=5, type=click.IntRange(1, 20), show_default=True, help="Turns in each.")
 def demo(engines: int, chats: int, turns: int) -> None:
     """Compare kvpick with round robin, on simulated engines behind a real Envoy."""
+    import asyncio
     import logging
 
     import uvloop
@@ -26,8 +27,12 @@ def demo(engines: int, chats: int, turns: int) -> None:
     table.add_column("Routing")
     for title in ("Cache hit rate", "First token, mean", "First token, p90"):
         table.add_column(title, justify="right")
-    with console.status("Running"):
-        for name, result in uvloop.run(compare(engines, chats, turns)).items():
-            table.add_row(name, f"{result.hit_rate:.0%}", f"{result.mean * 1000:.0f} ms", f"{result.p90 * 1000:.0f} ms")
+    try:
+        with console.status("Running"):
+            results = uvloop.run(compare(engines, chats, turns))
+    except asyncio.CancelledError:
+        raise click.Abort from None
+    for name, result in results.items():
+        table.add_row(name, f"{result.hit_rate:.0%}", f"{result.mean * 1000:.0f} ms", f"{result.p90 * 1000:.0f} ms")
     console.print(table)
     console.print("The engines are simulated, so these are not the times of a real GPU.")

@@ -17,9 +17,9 @@ from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
 
 _STEP_BYTES = 256 * 1024  # Small enough that a flood of events never holds up a pick for long.
-_LOOP_SHARE = 0.25
-_LONGEST_REST = 0.1
-_ASKS = 3  # A peer may itself be a few batches behind when we first ask.
+_LOOP_SHARE = 0.1
+_LONGEST_REST = 0.25
+_ASKS, _ASK_AGAIN_SECONDS = 3, 0.1  # A peer may itself be a few batches behind when we first ask.
 
 
 class Follower:
@@ -83,7 +83,7 @@ class Follower:
             self._news.clear()
             began = time.thread_time()
             await self._step()
-            if not self._news.is_set():
+            if not (self._subscription and self._subscription.behind):
                 # A step costs much the same for one event as for a hundred, so under load let events gather.
                 fair_rest = (time.thread_time() - began) * len(self._fleet.pool) / _LOOP_SHARE
                 await asyncio.sleep(min(fair_rest, _LONGEST_REST))
@@ -101,11 +101,15 @@ class Follower:
                 self._checked = subscription.connections
                 await self._check_run()
                 await self._feed.replay()
+            sent = None
             for frames in subscription.take(_STEP_BYTES):
                 if len(frames) == 3 and len(frames[1]) == 8:
-                    self.order.live(int.from_bytes(frames[1]), self._feed.decode(frames[2]))
+                    self.order.live(int.from_bytes(frames[1]), batch := self._feed.decode(frames[2]))
+                    sent = sent or batch.stamp
                 else:
                     self._feed.garbled(1)
+            if sent and (lag := time.time() - sent) >= 0:
+                self._metrics.event_lag.observe(lag)
         await self._feed.release()
         while self.order.gap:
             joining = self.order.sequence is None
@@ -122,7 +126,7 @@ class Follower:
             return "replayed"
         for attempt in range(_ASKS if self._snapshots else 0):
             assert self._snapshots
-            await asyncio.sleep(attempt * _LONGEST_REST)
+            await asyncio.sleep(attempt * _ASK_AGAIN_SECONDS)
             snapshot = await self._snapshots.load_fresh(self._endpoint)
             await self._feed.adopt(snapshot, vouched=True)
             if not self.order.gap:

@@ -1,8 +1,10 @@
 """ZeroMQ: a subscription to an engine's events, and requests to its replay buffer."""
 
 import asyncio
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import zmq
@@ -10,6 +12,9 @@ import zmq.asyncio
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _INBOX_BYTES = 64 * 2**20
+_MESSAGE_OVERHEAD = 200  # The bytes of its Python objects.
+_MOST_AT_ONCE = 2000
+_NO_WAIT = int(zmq.NOBLOCK)
 _REPLAY_PATIENCE_MS = 2000
 _END = b"\xff" * 8
 
@@ -31,7 +36,7 @@ def _open(context: "zmq.Context[Any]", kind: int) -> "zmq.Socket[bytes]":
 
 
 class Subscription:
-    """Collects messages in `inbox` as they come, and calls `wake` when there is news."""
+    """Calls `wake` when there is news. Messages stay with ZeroMQ until they are taken, which costs the loop nothing."""
 
     def __init__(self, context: "zmq.Context[Any]", address: str, wake: Callable[[], None]) -> None:
         self.connected = False
@@ -44,7 +49,7 @@ class Subscription:
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         self._socket.connect(f"tcp://{address}")
         loop = asyncio.get_running_loop()
-        for socket, read in ((self._socket, self._read), (self._monitor, self._read_monitor)):
+        for socket, read in ((self._socket, self._notice), (self._monitor, self._read_monitor)):
             loop.add_reader(socket.fileno(), read)
             read()  # The descriptor signals only changes, and only after a read that found nothing.
 
@@ -55,19 +60,28 @@ class Subscription:
             socket.close(0)
 
     def take(self, most_bytes: int) -> list[list[bytes]]:
+        if self._socket.closed:
+            return []
+        read = 0
+        for frames in islice(_waiting(self._socket), _MOST_AT_ONCE):
+            read += 1
+            if self._inbox_bytes < _INBOX_BYTES:  # What is dropped here shows as a gap, and is replayed.
+                self._inbox.append(frames)
+                self._inbox_bytes += _size(frames)
         taken, left = [], self._inbox_bytes - most_bytes
         while self._inbox and self._inbox_bytes > left:
             taken.append(frames := self._inbox.popleft())
-            self._inbox_bytes -= len(frames[-1]) + 1
-        if self._inbox:
+            self._inbox_bytes -= _size(frames)
+        if self._inbox or read == _MOST_AT_ONCE:
             self._wake()
         return taken
 
-    def _read(self) -> None:
-        for frames in _waiting(self._socket):
-            if self._inbox_bytes < _INBOX_BYTES:  # What is dropped here shows as a gap, and is replayed.
-                self._inbox.append(frames)
-                self._inbox_bytes += len(frames[-1]) + 1
+    @property
+    def behind(self) -> bool:
+        return bool(self._inbox)
+
+    def _notice(self) -> None:
+        if self._socket.get(zmq.EVENTS):
             self._wake()
 
     def _read_monitor(self) -> None:
@@ -77,13 +91,19 @@ class Subscription:
             self._wake()
 
 
-def _waiting(socket: "zmq.Socket[bytes]") -> list[list[bytes]]:
-    messages = []
-    try:
+def _size(frames: list[bytes]) -> int:
+    return sum(map(len, frames)) + _MESSAGE_OVERHEAD
+
+
+def _waiting(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
+    """As `recv_multipart` would give them, which takes three times as long."""
+    frames = []
+    with contextlib.suppress(zmq.Again):
         while True:
-            messages.append(socket.recv_multipart(zmq.NOBLOCK))
-    except zmq.Again:
-        return messages
+            frames.append((frame := socket.recv(_NO_WAIT, copy=False)).bytes)
+            if not frame.more:
+                yield frames
+                frames = []
 
 
 async def replay(context: "zmq.Context[Any]", address: str, start: int) -> tuple[list[tuple[int, bytes]], bool]:
@@ -102,7 +122,7 @@ async def replay(context: "zmq.Context[Any]", address: str, start: int) -> tuple
                 if frames[-2] == _END:
                     return batches, True
                 batches.append((int.from_bytes(frames[-2]), frames[-1]))
-                size += len(frames[-1]) + 8
+                size += _size(frames)
         return batches, False
     finally:
         socket.close()

@@ -1,7 +1,8 @@
 """One HTTP request's ext-proc conversation, as a state machine with no socket in it.
 
 Messages from the gateway go into `receive`. Out come replies to send, in order, mixed with what the caller must
-act on: a `Request`, to be answered through `route` or `refuse`; `Responded`; `FirstChunk`; and `Usage`.
+act on: `bytes` of a response to hand back; a `Request`, to be answered through `route` or `refuse`; `Responded`;
+`FirstChunk`; and `Usage`.
 """
 
 import re
@@ -158,7 +159,7 @@ class Exchange:
     def _response_body(self, message: Any) -> list[Any]:
         chunk, last = message.body, message.end_of_stream
         if self._response_mode == BodyMode.FULL_DUPLEX_STREAMED:
-            out = messages.echo("response_body", chunk, last)
+            out = messages.echo("response_body", chunk, last) if last else [chunk]
         else:
             out = [messages.proceed("response_body")]
         if self._awaits_first_chunk and chunk:

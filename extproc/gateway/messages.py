@@ -20,7 +20,7 @@ ROUTING_HEADERS = (
     *("x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"),
 )
 _OVERWRITE_OR_ADD = 2
-_CHUNK_BYTES = 62_000  # The protocol recommends at most 64 KB.
+CHUNK_BYTES = 62_000  # The protocol recommends at most 64 KB.
 
 
 def read_headers(message: Any) -> dict[str, str]:
@@ -69,10 +69,10 @@ def destination(phase: str, route: Route, remove: Iterable[str]) -> Any:
 def echo(phase: str, body: bytes, last: bool) -> list[Any]:
     """Hand back a body of which the gateway kept no copy. Even an empty one is answered, to carry its end flag."""
     replies = []
-    for start in range(0, len(body) or 1, _CHUNK_BYTES):
+    for start in range(0, len(body) or 1, CHUNK_BYTES):
         reply = ProcessingResponse()
         chunk = getattr(reply, phase).response.body_mutation.streamed_response
-        chunk.body = body[start : start + _CHUNK_BYTES]
+        chunk.body = body[start : start + CHUNK_BYTES]
         replies.append(reply)
     chunk.end_of_stream = last
     return replies

@@ -59,8 +59,10 @@ class Cache:
                 run.append(event)
         return np.concatenate([*stored, self._apply(run, in_flight)])
 
-    def remember(self, chain: Chain, first_block: int) -> None:
-        keys = chain.array()[first_block:]
+    def remember(self, prompts: Sequence[Words]) -> None:
+        """Take the keys of prompts, oldest first."""
+        keys = np.concatenate(prompts[::-1])
+        keys = keys[np.sort(np.unique(keys, return_index=True)[1])]
         self.history.record(keys[self._unreported(keys)], self._clock())
         self._bound_history()
 

@@ -13,7 +13,8 @@ from itertools import count
 import numpy as np
 
 from extproc.routing.account import Account, Part
-from extproc.values import Chain, Clock, Endpoint, Floats, Keys, Words
+from extproc.routing.frontier import Frontier
+from extproc.values import Clock, Endpoint, Floats, Keys, Words
 
 LINGER_SECONDS = 2.0
 MAX_PARTS = 16  # Prompts are compared in pairs, so the rest of a large batch is booked by its length alone.
@@ -44,13 +45,12 @@ class Booking:
 
 
 class Ledger:
-    def __init__(self, clock: Clock, remember: Callable[[Part], None]) -> None:
+    def __init__(self, clock: Clock, remember: Callable[[Endpoint, list[Part]], None]) -> None:
         self._clock, self._remember = clock, remember
         self._accounts: dict[Endpoint, Account] = {}
         self._guessing: set[Account] = set()
         self._load = np.zeros((4, 0))
-        # Unconfirmed prompts by block size and first key, so that a request meets only those it could share with.
-        self._families: dict[int, dict[int, dict[Part, None]]] = {}
+        self._frontier = Frontier()
         self._lingering: deque[tuple[float, Part, Outcome]] = deque()
         self._ids = count()
         self.revision = 0  # Rises with every change of load.
@@ -81,15 +81,9 @@ class Ledger:
 
     def credit(self, keys: Keys, expected: Floats) -> None:
         """Raise `expected` to what prompts in flight will have put on each endpoint."""
-        for block_size, families in self._families.items():
-            for row, chain in zip(expected, keys.at(block_size)[:MAX_PARTS], strict=False):
-                if not chain.reusable:
-                    continue
-                for part in families.get(chain.keys[0], ()):
-                    at = part.confirmed
-                    if at < chain.reusable and chain.keys[at] == part.chain.keys[at]:
-                        shared = min(chain.shared(part.chain), chain.reusable * block_size)
-                        row[part.endpoint.slot] = max(row[part.endpoint.slot], shared)
+        for row in range(min(keys.count, MAX_PARTS)):
+            for slot, tokens in self._frontier.shared(keys, row):
+                expected[row, slot] = max(expected[row, slot], tokens)
 
     def book(self, endpoint: Endpoint, parts: Sequence[Part], own: bool = True, session: int | None = None) -> Booking:
         account, now = self._accounts[endpoint], self._clock()
@@ -102,7 +96,7 @@ class Ledger:
             account.add(part, now)
             if part.confirmed < len(part.chain.keys):
                 account.unconfirmed[part] = None
-                self._family(part.chain)[part] = None
+                self._frontier.file(part)
         self._post(account)
         booking = Booking(
             next(self._ids), own, endpoint, list(parts), now, self._load[2, endpoint.slot], tokens, expected, session
@@ -117,6 +111,8 @@ class Ledger:
         if account.unconfirmed and len(stored):
             for part in account.confirm(set(stored.tolist()), block_size):
                 self._settle(account, part)
+            for part in account.unconfirmed:
+                self._frontier.file(part)
             self._post(account)
 
     def start(self, booking: Booking) -> None:
@@ -156,8 +152,11 @@ class Ledger:
             if part.endpoint is endpoint:
                 self._settle(self._accounts[endpoint], part)
 
-    def expire(self, everything: bool = False) -> None:
-        now = self._clock() + LINGER_SECONDS * everything
+    def expire(self, everything: bool = False, slack: float = 0) -> None:
+        """History takes many prompts for the price of one, so nothing is done until one is overdue by `slack`."""
+        now, lasting = self._clock() + LINGER_SECONDS * everything, dict[Endpoint, list[Part]]()
+        if self._lingering and self._lingering[0][0] > now - slack:
+            return
         while self._lingering and self._lingering[0][0] <= now:
             _, part, outcome = self._lingering.popleft()
             account = self._accounts.get(part.endpoint)
@@ -166,8 +165,10 @@ class Ledger:
             self._settle(account, part)
             # Where events do speak, their silence about a stream whose end we did not see means that it was cut.
             if outcome is Outcome.DONE or not (part.exact and account.heard):
-                self._remember(part)
+                lasting.setdefault(part.endpoint, []).append(part)
             account.missed(part)
+        for endpoint, parts in lasting.items():
+            self._remember(endpoint, parts)
 
     def _tell(self, booking: Booking) -> None:
         if booking.own and self.observer:
@@ -177,18 +178,9 @@ class Ledger:
         elapsed = self._clock() - booking.booked_at
         return booking.work / elapsed if booking.work >= _MEASURABLE_TOKENS and elapsed > 0 else 0.0
 
-    def _family(self, chain: Chain) -> dict[Part, None]:
-        return self._families.setdefault(chain.block_size, {}).setdefault(chain.keys[0], {})
-
     def _settle(self, account: Account, part: Part) -> None:
-        if part not in account.unconfirmed:
-            return
-        chain, family = part.chain, self._family(part.chain)
-        del account.unconfirmed[part], family[part]
-        if not family:
-            del self._families[chain.block_size][chain.keys[0]]
-            if not self._families[chain.block_size]:
-                del self._families[chain.block_size]
+        account.unconfirmed.pop(part, None)
+        self._frontier.remove(part)
 
     def _post(self, account: Account) -> None:
         self._load[:, account.endpoint.slot] = account.requests, account.tokens, account.prefill(), account.pairs()

@@ -35,6 +35,7 @@ class Metrics:
         self._reading, self._choosing = stages.labels("tokens"), stages.labels("choice")
         self.hold_seconds = self._seconds("hold", "How long held requests waited for their place.")
         self.loop_lag = self._seconds("event_loop_lag", "How late the event loop runs a timer.")
+        self.event_lag = self._seconds("event_lag", "Age of the oldest event batch in each read, by its own stamp.")
         self.sharing_seconds = self._seconds("sharing_lag", "Time for another replica's news to reach this one.")
 
     def timed(self, tokens: float, choice: float) -> None:

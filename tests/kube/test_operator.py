@@ -126,11 +126,13 @@ async def test_a_rolling_replacement_of_every_pod_under_load_loses_no_request(ri
     front, replies, rolling = await rig.front(picker), [], True
     await picker.listening(*old)
 
-    async def user(opening):
+    async def user():
         while rolling:
-            replies.append(await front.send(CHAT, chat(opening, "Go on.", text(10), stream=True)))
+            opening = text(200)  # A conversation rightly stays with its cache, so only new ones reach a new pod.
+            for _ in range(3):
+                replies.append(await front.send(CHAT, chat(opening, "Go on.", text(10), stream=True)))
 
-    users = asyncio.gather(*(user(text(200)) for _ in range(8)))
+    users = asyncio.gather(*(user() for _ in range(8)))
     for n, engine in enumerate(old):
         new = await site.pod(f"new-{n}", f"127.0.0.{12 + n}", seconds_per_output_token=0.005)
         await until(lambda: new.requests)  # noqa: B023

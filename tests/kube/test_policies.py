@@ -60,7 +60,7 @@ async def test_objectives_and_rewrites_are_followed_even_when_their_crds_come_la
     assert 20 < served["v2"] < 85
 
     engine.gate.clear()
-    async with front.open(COMPLETIONS, completion([9] * 2040, stream=True)):
+    async with front.open(COMPLETIONS, completion([9] * 2000, stream=True)):
         assert (await front.send(CHAT, chat("Hi"), headers={"x-llm-d-inference-objective": "batch"})).status == 429
     await namespace.kubectl("delete", f"inferenceobjectives.{group},inferencemodelrewrites.{group}", "--all")
 

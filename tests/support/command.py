@@ -21,7 +21,7 @@ async def run(*command, stdin=b"", env=None):
     return process.returncode, out.decode(), err.decode()
 
 
-async def serve(rig, *flags, env=None, grpc_port=0):
+async def serve(rig, *flags, env=None, grpc_port=0, quiet=False):
     """Start `kvpick serve`. The replica's `process` and `log` are there to be looked at."""
     command = [*KVPICK, "serve", *map(str, flags), *ANY_PORT_FLAGS, f"--grpc-port={grpc_port}"]
     command.append("--bind-address=127.0.0.1")
@@ -31,7 +31,8 @@ async def serve(rig, *flags, env=None, grpc_port=0):
     async def collect():
         async for line in process.stderr:
             log.append(line.decode())
-            print(log[-1], end="")
+            if not quiet:
+                print(log[-1], end="")
 
     async def stop():
         with contextlib.suppress(ProcessLookupError):

@@ -66,8 +66,8 @@ class Reply:
 
 
 class Client:
-    def __init__(self, session, address):
-        self.session, self.url = session, f"http://{address}"
+    def __init__(self, session, address, pid=None):
+        self.session, self.url, self.pid = session, f"http://{address}", pid
 
     def open(self, path, body=None, **options):
         data = aiohttp.JsonPayload(body) if isinstance(body, dict) else body
@@ -180,7 +180,7 @@ class Rig(contextlib.AsyncExitStack):
         envoy = Envoy(config)
         await envoy.start()
         self.push_async_callback(envoy.stop)
-        return Client(self.session, f"127.0.0.1:{port}")
+        return Client(self.session, f"127.0.0.1:{port}", envoy.process.pid)
 
     async def pool(self, count=2, request=DUPLEX, response=DUPLEX, settings=None, **config):
         engines = await self.engines(count, **config)

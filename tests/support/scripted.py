@@ -52,8 +52,11 @@ class ScriptedEngine:
             pass
 
     async def publish(self, *events, to=None):
+        await self.send(payload(*events, stamp=time.time()), to)
+
+    async def send(self, batch, to=None):
         self.sequence = 0 if self.sequence is None else self.sequence + 1
-        frames = [b"", self.sequence.to_bytes(8), payload(*events, stamp=time.time())]
+        frames = [b"", self.sequence.to_bytes(8), batch]
         self._buffer.append(frames)
         for listener in range(self._listeners) if to is None else to:
             await self._sockets[listener].send_multipart(frames)

@@ -6,7 +6,7 @@ from envoy_data_plane.envoy.service.ext_proc import v3 as schema
 from envoy_data_plane.google import protobuf
 
 from extproc.gateway.exchange import BodyMode, Exchange, FirstChunk, Responded, Rules
-from extproc.gateway.messages import DESTINATION, ROUTING_HEADERS
+from extproc.gateway.messages import DESTINATION, ROUTING_HEADERS, echo
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
 from extproc.routing.ledger import Outcome
 from extproc.values import Request, Route
@@ -34,6 +34,8 @@ class Talk:
             if isinstance(step, Request):
                 self.requests.append((step.body, step.subset))
                 replies += self.exchange.route(Route([ADDRESS]))
+            elif isinstance(step, bytes):
+                replies += echo("response_body", step, last=False)
             else:
                 (replies if isinstance(step, ProcessingResponse) else self.signs).append(step)
         parsed = [schema.ProcessingResponse.parse(reply.SerializeToString()) for reply in replies]

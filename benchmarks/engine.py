@@ -1,0 +1,90 @@
+"""Engines that answer at once, so that only the router is timed. They tokenize on request, as vLLM's API server does.
+
+This runs in the peer's environment, on the tokenizers release that vLLM ships with. Of its four servers, the first two
+tokenize for real and the other two answer with ids that were made in advance. The second of each pair holds the cache.
+"""
+
+import asyncio
+import itertools
+import json
+import sys
+
+import msgspec
+from aiohttp import web
+
+from extproc.sim.blocks import BlockStored
+from extproc.sim.config import EngineConfig
+from extproc.sim.events import Publisher
+from extproc.sim.model import Model
+
+CONTEXT = 2**20
+CHUNK = b'data: {"choices":[{"index":0,"delta":{"content":" word"}}],"id":"%b"}\n\n' % (b"x" * 131)
+CHUNK_SECONDS = 0.025
+
+
+class Engines:
+    def __init__(self, name: str) -> None:
+        self._config, self._model = EngineConfig(name, replay_port=None), Model(name)
+        self._publishers: list[Publisher] = []
+        self._prepared = b""
+        self._hashes = (number.to_bytes(8) for number in itertools.count(1))
+
+    async def serve(self, number: int) -> str:
+        async def models(_):
+            return web.json_response({"data": [{"id": "demo", "root": self._config.model, "max_model_len": CONTEXT}]})
+
+        async def render(request):
+            raw = await request.read()
+            reply = self._prepared if number >= 2 else msgspec.json.encode({"token_ids": self._ids(raw)})
+            return web.Response(body=reply, content_type="application/json")
+
+        async def chat(request):
+            await request.read()
+            return web.json_response({"holds": number % 2 == 1})
+
+        async def health(_):
+            return web.Response()
+
+        application = web.Application(client_max_size=2**27)
+        application.add_routes([web.get("/v1/models", models), web.get("/health", health)])
+        application.add_routes([web.post("/v1/chat/completions", chat), web.post("/v1/completions", _stream)])
+        application.add_routes([web.post("/v1/chat/completions/render", render), web.post("/prepare", self._prepare)])
+        runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
+        self._publishers.append(publisher := Publisher(self._config))
+        publisher.open("")
+        return f"127.0.0.1:{runner.addresses[0][1]},events={publisher.port}"
+
+    def _ids(self, raw: bytes) -> list[int]:
+        return self._model.chat_ids(json.loads(raw), None, CONTEXT)
+
+    async def _prepare(self, request: web.Request) -> web.Response:
+        """Make the ids of a chat in advance. With `?store`, also announce its blocks."""
+        ids = self._ids(await request.read())
+        self._prepared, blocks = msgspec.json.encode({"token_ids": ids}), len(ids) // 16
+        if "store" in request.query:
+            hashes = list(itertools.islice(self._hashes, blocks))
+            for publisher in self._publishers[1::2]:
+                publisher.publish([BlockStored(hashes, None, ids[: 16 * blocks], None, [None] * blocks)])
+        return web.json_response(len(ids))
+
+
+async def _stream(request: web.Request) -> web.StreamResponse:
+    chunks = (await request.json())["max_tokens"]
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    for _ in range(chunks):
+        await asyncio.sleep(CHUNK_SECONDS)
+        await response.write(CHUNK)
+    return response
+
+
+async def main(name: str) -> None:
+    engines = Engines(name)
+    print(json.dumps([await engines.serve(number) for number in range(4)]), flush=True)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))
