@@ -7,8 +7,8 @@ RUN python3 -m venv /opt/kvpick
 WORKDIR /src
 # Dependencies first, so that a change to the code does not install them again.
 COPY pyproject.toml constraints.txt ./
-RUN python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-        > requirements.txt \
+RUN python3 -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+        print(*p["dependencies"], *p["optional-dependencies"]["otel"], sep="\n")' > requirements.txt \
     && /opt/kvpick/bin/pip install -c constraints.txt -r requirements.txt
 COPY README.md ./
 COPY extproc extproc

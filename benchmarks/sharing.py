@@ -72,7 +72,7 @@ async def lag(rig: Rig, redis) -> list[list[object]]:
 
 
 async def main() -> None:
-    logs.configure("console", level=40)
+    logs.configure("console", "error")
     with tempfile.TemporaryDirectory() as folder:
         async with Rig(str(write_demo_model(Path(folder)))) as rig:
             redis = await start_redis(rig, folder)

@@ -6,16 +6,17 @@ import functools
 import gc
 import secrets
 import signal
-import sys
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import structlog
 
+from extproc import doctor
 from extproc.admin.server import Admin
 from extproc.admin.state import State
 from extproc.cluster.static import StaticPool
+from extproc.engines.examination import eventually
 from extproc.engines.finder import ModelFinder
 from extproc.engines.roster import Engines
 from extproc.fleet import Fleet
@@ -31,9 +32,10 @@ from extproc.prompts.sources import Local
 from extproc.prompts.template import ChatTemplate
 from extproc.selfcheck import SelfCheck
 from extproc.settings import Settings, SettingsError, read_file
-from extproc.telemetry.checks import Checks
+from extproc.telemetry.checks import Checks, Finding
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import keep_running
+from extproc.telemetry.traces import Traces
 from extproc.values import Member
 
 if TYPE_CHECKING:
@@ -43,16 +45,17 @@ log = structlog.get_logger()
 _MAINTAIN_SECONDS = 1.0
 _DRAIN_DELAY_SECONDS = 5.0
 _SNAPSHOT_PATIENCE = 4.0
-_SWITCH_SECONDS = 0.0005  # The loop may wait this long for a tokenizing thread after each of its system calls.
+_LIST_PATIENCE = 30.0
 _GC_ALLOCATIONS = 10_000  # At Python's 700, one pass over a few hundred streams sets off collections that free nothing.
 
 
 class App:
     """A running picker, as an async context manager."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, only_watching: bool = False) -> None:
+        """One that only watches follows the pool, and opens no port and writes to neither Redis nor Kubernetes."""
         settings.validate()
-        self.settings = settings
+        self.settings, self._only_watching, self._pool = settings, only_watching, "-"
         self.metrics, self.checks = Metrics(), Checks()
         secret = settings.index_secret.encode() if settings.index_secret else secrets.token_bytes(32)
         self.fleet = Fleet(Index(secret, time.monotonic, settings.max_index_memory), time.monotonic)
@@ -85,6 +88,10 @@ class App:
         if self.sharing:
             await self.sharing.part()
 
+    async def examine(self) -> dict[str, Any]:
+        await eventually(lambda: any(check.name == "membership" for check in self.checks.all()), _LIST_PATIENCE)
+        return await doctor.examine(self.settings, self._pool, self.fleet, self._engines, self._local, self.checks)
+
     async def _start(self) -> None:
         settings, stack = self.settings, self._stack
         self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
@@ -93,8 +100,15 @@ class App:
         self._keep_running(picker.release_held, "admission")
         self.state = State(self.fleet, picker, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
         await self._follow_pool()
+        if not self._only_watching:
+            await self._listen()
 
-        self.gateway = Gateway(settings, picker, self.metrics, self.checks)
+    async def _listen(self) -> None:
+        settings, stack, picker = self.settings, self._stack, self.picker
+        traces = Traces() if settings.tracing else None
+        if traces:
+            stack.push_async_callback(asyncio.to_thread, traces.close)
+        self.gateway = Gateway(settings, picker, self.metrics, self.checks, traces)
         stack.push_async_callback(self.gateway.stop)
         await self.gateway.start()
 
@@ -105,7 +119,7 @@ class App:
             await self.envoy.start()
             stack.push_async_callback(self.envoy.stop)
 
-        self.admin = Admin(settings, picker, self.state, self.metrics)
+        self.admin = Admin(settings, picker, self.state, self.metrics, self.examine)
         stack.push_async_callback(self.admin.stop)
         await self.admin.start()
         self._keep_running(self._maintain, "maintenance")
@@ -116,7 +130,7 @@ class App:
         # The Kubernetes and Redis libraries take seconds to load, so they are imported only when needed.
         settings = self.settings
         if not settings.pool_name:
-            self._share("-")
+            self._share()
             static = StaticPool(settings, self.checks, self._set_members)
             await static.start()
             self._keep_running(static.run, "membership")
@@ -125,17 +139,20 @@ class App:
         from extproc.cluster.status import StatusWriter
 
         operator = Operator(settings, self.checks, self.fleet.policies, self._set_members)
-        self._share(f"{operator.api.namespace}/{settings.pool_name}")
+        self._pool = f"{operator.api.namespace}/{settings.pool_name}"
+        self._share()
         self._keep_running(operator.run, "membership")
-        if settings.prefix_index:
+        if settings.prefix_index and not self._only_watching:
             writer = StatusWriter(operator.api, settings.prefix_index, self.state.json, self.checks)
             self._keep_running(writer.run, "status")
 
-    def _share(self, pool: str) -> None:
-        if self.settings.redis_url:
+    def _share(self) -> None:
+        if self.settings.redis_url and not self._only_watching:
             from extproc.sharing.replica import Sharing
 
-            self.sharing = sharing = Sharing(self.settings, pool, self.fleet, self._engines, self.metrics, self.checks)
+            self.sharing = sharing = Sharing(
+                self.settings, self._pool, self.fleet, self._engines, self.metrics, self.checks
+            )
             self._stack.push_async_callback(sharing.close)
             self._engines.snapshots = sharing.snapshots
             self.state.replicas = lambda: 1 + len(sharing.channel.bookings.peers)
@@ -152,7 +169,7 @@ class App:
             else:
                 self._keep_running(ModelFinder(self.fleet, local, load, self.checks).run, "model")
         except LoadError as error:
-            raise SettingsError(f"cannot start: {error}") from error
+            raise SettingsError(f"cannot use --tokenizer or --chat-template: {error}") from error
         self.checks.report("tokenizer", None)
         prompts = PromptReader(local, self._engines.renderer, self.metrics, self.checks)
         self._stack.callback(prompts.close)
@@ -198,6 +215,15 @@ class App:
         await self.gateway.health.set_ready(ready)
 
 
+async def diagnose(settings: Settings) -> dict[str, Any]:
+    """Examine a set-up that no picker need be serving yet."""
+    try:
+        async with App(settings, only_watching=True) as app:
+            return await app.examine()
+    except SettingsError as error:
+        return doctor.report([(Finding("settings", "failure", str(error)), "")])
+
+
 async def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT, then drain. A second signal ends the drain."""
     async with App(settings) as app:
@@ -206,7 +232,6 @@ async def serve(settings: Settings) -> None:
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
         gc.freeze()  # What was loaded at start-up never becomes garbage, and need not slow each collection.
         gc.set_threshold(_GC_ALLOCATIONS)
-        sys.setswitchinterval(_SWITCH_SECONDS)
         log.info(
             "serving",
             grpc_port=app.gateway.port,

@@ -83,6 +83,7 @@ class Picker:
         route, slot = Route([choice.endpoint.address]), choice.endpoint.slot
         route.cached_tokens = int(choice.overlap.cached[:, slot].sum())
         route.expected_tokens = int(choice.overlap.expected[:, slot].sum())
+        route.tokens, route.token_source = choice.job.prompt.length, choice.job.prompt.source
         if prefill := self.prefiller(choice):
             route.headers[PREFILLER] = prefill.endpoint.address
         if settings.fallback_endpoints:
@@ -93,7 +94,7 @@ class Picker:
             route.scores = {pool[each].address: score for each, score in zip(costs.slots.tolist(), scores, strict=True)}
         for chosen in filter(None, (choice, prefill)):
             self._fleet.chooser.picked(chosen.costs, chosen.position)
-        self._metrics.picked(choice.job.prompt, route)
+        self._metrics.picked(route)
         return Pick(choice, prefill, route, self.placement, self._metrics)
 
     async def _wait(self, job: Job) -> Pick:

@@ -17,7 +17,7 @@ _UNMATCHED_PROMPTS = 6
 _WINDOW_REQUESTS = 20
 _TOLERANCE = 0.2  # Of all prompt tokens.
 _LAG_SECONDS, _LAG_SAMPLES = 0.1, 10
-_NAMES = ("events", "event-format", "event-gaps", "predictions", "index-memory", "event-loop")
+_NAMES = ("endpoints", "events", "event-format", "event-gaps", "predictions", "index-memory", "event-loop")
 
 
 class SelfCheck:
@@ -31,7 +31,14 @@ class SelfCheck:
 
     def run(self, loop_lag: float) -> None:
         """To be called about once a second, with how late that call is."""
+        failing = set(self._fleet.failures.failing())
         for endpoint in self._fleet.pool:
+            benched = (
+                "Its requests fail, so it gets only one now and then. See its log." if endpoint in failing else None
+            )
+            self._checks.report(
+                "endpoints", benched, endpoint.address, only_a_hint=len(failing) < len(self._fleet.pool)
+            )
             self._check_events(endpoint, self._fleet.ledger[endpoint])
             self._check_predictions(endpoint, self._fleet.ledger[endpoint])
 

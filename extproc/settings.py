@@ -126,12 +126,14 @@ class Settings:
     grpc_port: int = _flag(9002, port, "PORT", "The ext-proc port.")
     grpc_health_port: int = _flag(9003, port, "PORT", "Plaintext gRPC health.")
     metrics_port: int = _flag(9090, port, "PORT", "Prometheus metrics.")
-    admin_port: int = _flag(9091, port, "PORT", "/explain and /state. Always on loopback.")
+    admin_port: int = _flag(9091, port, "PORT", "For explain, top and doctor. Always on loopback.")
     proxy_port: int | None = _flag(None, port, "PORT", "Also run an Envoy here, as an OpenAI-compatible front door.")
     secure_serving: bool = _flag(True, bool, "BOOL", "TLS on the ext-proc port.")
     cert_path: Path | None = _flag(None, Path, "DIR", "Holds tls.crt and tls.key. Default: a self-signed pair.")
 
     max_body_bytes: int = _flag("64MiB", size, "SIZE", "A larger request body gets 413.")
+    max_buffered_bytes: int = _flag("512MiB", size, "SIZE", "Of all requests. Past it, large ones are routed on load.")
+    body_timeout: float = _flag("30s", duration, "TIME", "A body that takes longer to come is routed on load.")
     request_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
     response_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
     message_timeout: float = _flag("200ms", duration, "TIME", "How long a BUFFERED gateway waits for our answer.")
@@ -143,6 +145,9 @@ class Settings:
     )
     drain_timeout: float = _flag("120s", duration, "TIME", "How long running requests may take to end at shutdown.")
     zap_encoder: str | None = _flag(None, ("json", "console"), "json|console", "Log format. Default: by terminal.")
+    log_level: str = _flag("info", ("debug", "info", "warning", "error"), "LEVEL", "With debug, each pick is logged.")
+    debug_header: bool = _flag(False, bool, "BOOL", "Tell clients their endpoint and cached tokens, in x-kvpick.")
+    tracing: bool = _flag(False, bool, "BOOL", "Export a span for each pick, as the OTEL_* variables say.")
 
     @property
     def listen_host(self) -> str:

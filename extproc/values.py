@@ -44,6 +44,7 @@ class EngineFacts:
     prefix_caching: bool | None = None
     queried: float = 0  # Prompt tokens that it has looked up, and found, since the self-check last took them.
     hit: float = 0
+    hit_rate: float | None = None  # Lately, by those counters.
     max_adapters: int | None = None
     active_adapters: frozenset[str] = frozenset()
     recent_adapters: tuple[str, ...] = ()
@@ -80,6 +81,7 @@ class Request:
     subset: frozenset[str] | None = None
     patience: float | None = None  # Seconds until the gateway gives up on our answer, where it has a limit.
     rewritten: bool = False
+    unread: str | None = None  # Why the body, or the part of it that has come, is not to be tokenized.
 
 
 @dataclass(slots=True)
@@ -91,6 +93,13 @@ class Route:
     scores: dict[str, float] = field(default_factory=dict)
     cached_tokens: int = 0
     expected_tokens: int = 0
+    tokens: int = 0
+    token_source: TokenSource = "none"
+
+    def summary(self) -> dict[str, str | int]:
+        """For the debug header, logs and traces. Nothing in it is a client's text."""
+        names = ("cached_tokens", "expected_tokens", "tokens", "token_source")
+        return {"endpoint": self.addresses[0]} | {name: getattr(self, name) for name in names}
 
 
 @dataclass(slots=True)
@@ -104,6 +113,7 @@ class Prompt:
     salt: str | None = None
     reads_cache: bool = True
     exact: bool = True  # Whether these are the engine's own ids from end to end.
+    fallback: str | None = None  # Why the source is approximate or none.
 
 
 class Chain:

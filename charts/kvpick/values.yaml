@@ -65,6 +65,12 @@ prefixIndex:
 serviceMonitor:
   create: false
   labels: {}
+prometheusRule:
+  create: false  # Alerts on what the ServiceMonitor scrapes.
+  labels: {}
+dashboard:
+  create: false  # A ConfigMap for Grafana's dashboard sidecar. One release's serves all.
+  labels: {grafana_dashboard: "1"}
 
 networkPolicy:
   create: true

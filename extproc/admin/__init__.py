@@ -1,1 +1,1 @@
-"""HTTP for people and for Prometheus: /explain, /state and /metrics."""
+"""HTTP for people and for Prometheus: /explain, /state, /doctor and /metrics."""

@@ -35,6 +35,7 @@ async def explain(picker: Picker, request: Request) -> dict[str, Any]:
         "picked": choice and choice.endpoint.address,
         "prefiller": prefill and prefill.endpoint.address,
         "token_source": prompt.source,
+        "fallback": prompt.fallback,
         "tokens": prompt.length,
         "model": prompt.model,
         "adapter": job.adapter,

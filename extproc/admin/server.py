@@ -1,6 +1,8 @@
 """Two HTTP listeners. Metrics go where the gRPC ports do; the rest stays on loopback, as it reveals what is cached."""
 
+import json
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -16,7 +18,10 @@ from extproc.values import Request
 
 
 class Admin:
-    def __init__(self, settings: Settings, picker: Picker, state: State, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: Settings, picker: Picker, state: State, metrics: Metrics, examine: Callable[[], Awaitable[Any]]
+    ) -> None:
+        self._examine = examine
         self._settings, self._picker, self._state, self._metrics = settings, picker, state, metrics
         metrics.registry.register(state)
         self._runners: list[web.AppRunner] = []
@@ -26,6 +31,7 @@ class Admin:
         settings = self._settings
         public = [web.get("/metrics", self._get_metrics)]
         private = [*public, web.get("/state", self._get_state), web.post("/explain/{path:.*}", self._explain)]
+        private.append(web.post("/doctor", self._doctor))
         self.metrics_port = await self._serve(public, "--metrics-port", settings.listen_host, settings.metrics_port)
         self.port = await self._serve(private, "--admin-port", "127.0.0.1", settings.admin_port)
 
@@ -53,10 +59,17 @@ class Admin:
     async def _get_state(self, _: web.Request) -> web.Response:
         return _json(self._state.json())
 
+    async def _doctor(self, _: web.Request) -> web.Response:
+        return _json(await self._examine())
+
     async def _explain(self, http: web.Request) -> web.Response:
         headers = {name.lower(): value for name, value in http.headers.items()}
         return _json(await explain(self._picker, Request(f"/{http.match_info['path']}", await http.read(), headers)))
 
 
 def _json(value: Any) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
+    try:
+        body = msgspec.json.encode(value)
+    except UnicodeEncodeError:  # A client's model name may hold half of a surrogate pair.
+        body = json.dumps(value).encode()
+    return web.Response(body=body, content_type="application/json")

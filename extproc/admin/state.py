@@ -1,5 +1,6 @@
 """The picker's present state, as JSON for /state and as gauges for /metrics."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from extproc.fleet import Fleet
 from extproc.picker import Picker
+from extproc.routing.capacity import Load
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
@@ -25,13 +27,14 @@ class State(Collector):
     replicas: Callable[[], int] = lambda: 1
 
     def json(self) -> dict[str, Any]:
+        load = self.picker.placement.load()
         return {
             "ready": self.ready(),
             "replicas": self.replicas(),
             "saturation": self.picker.placement.saturation(),
             "held": len(self.picker.admission.queue),
             "hit_rate": self.metrics.hit_rate.value,
-            "endpoints": [self._endpoint(endpoint) for endpoint in self.fleet.pool],
+            "endpoints": [self._endpoint(endpoint, load) for endpoint in self.fleet.pool],
             "checks": [asdict(check) for check in self.checks.all()],
         }
 
@@ -57,13 +60,17 @@ class State(Collector):
             passing.add_metric([check.name], check.ok)
         yield from (blocks, requests, passing)
 
-    def _endpoint(self, endpoint: Endpoint) -> dict[str, Any]:
-        cache = self.fleet.index[endpoint]
+    def _endpoint(self, endpoint: Endpoint, load: Load) -> dict[str, Any]:
+        cache, slot = self.fleet.index[endpoint], endpoint.slot
         return {
             "address": endpoint.address,
             "sequence": self.sequence(endpoint),
             "blocks": len(cache.blocks),
             "in_flight": self.fleet.ledger[endpoint].requests,
+            "queued_tokens": int(load.queued[slot]),
+            "memory_share": float(load.memory[slot] / load.capacity[slot]) if load.capacity[slot] < math.inf else None,
+            "hit_rate": endpoint.facts.hit_rate,
+            "failing": self.checks.failing_for(endpoint.address),
             "block_size": cache.block_size,
             "history_blocks": len(cache.history),
             "events_connected": endpoint.facts.publishes,

@@ -5,11 +5,17 @@ import sys
 import click
 
 from extproc.cli.demo import demo
+from extproc.cli.doctor import doctor
+from extproc.cli.explain import explain
 from extproc.cli.serve import serve
+from extproc.cli.top import top
 from extproc.settings import SettingsError
 
 
-@click.group(commands=[serve, demo], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    commands=[serve, demo, doctor, explain, top],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(package_name="kvpick")
 def cli() -> None:
     """Route each LLM request to the model server that will answer it soonest."""

@@ -2,6 +2,8 @@
 
 import click
 
+from extproc.cli import terminal
+
 
 @click.command()
 @click.option("--engines", default=4, type=click.IntRange(2, 32), show_default=True, help="Simulated engines.")
@@ -10,23 +12,16 @@ import click
 def demo(engines: int, chats: int, turns: int) -> None:
     """Compare kvpick with round robin, on simulated engines behind a real Envoy."""
     import asyncio
-    import logging
 
     import uvloop
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
 
     from extproc.demo import compare
     from extproc.telemetry import logs
 
-    logs.configure("console", logging.ERROR)
-    console = Console(highlight=False)
-    console.print(f"{chats} chats of {turns} turns on {engines} simulated engines, behind a real Envoy.")
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("Routing")
-    for title in ("Cache hit rate", "First token, mean", "First token, p90"):
-        table.add_column(title, justify="right")
+    logs.configure("console", "error")
+    console = terminal.console()
+    console.print(f"{chats} chats of {turns} turns on {engines} simulated engines, behind a real Envoy.\n")
+    table = terminal.table("Routing", "Cache hit rate", "First token, mean", "First token, p90")
     try:
         with console.status("Running"):
             results = uvloop.run(compare(engines, chats, turns))
@@ -35,4 +30,4 @@ def demo(engines: int, chats: int, turns: int) -> None:
     for name, result in results.items():
         table.add_row(name, f"{result.hit_rate:.0%}", f"{result.mean * 1000:.0f} ms", f"{result.p90 * 1000:.0f} ms")
     console.print(table)
-    console.print("The engines are simulated, so these are not the times of a real GPU.")
+    console.print("\nThe engines are simulated, so these are not the times of a real GPU.")

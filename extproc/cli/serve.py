@@ -21,5 +21,5 @@ def serve(**values: Any) -> None:
     from extproc import app
     from extproc.telemetry import logs
 
-    logs.configure(settings.zap_encoder)
+    logs.configure(settings.zap_encoder, settings.log_level)
     uvloop.run(app.serve(settings))

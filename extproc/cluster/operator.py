@@ -32,7 +32,6 @@ class Operator:
         self._members: list[Member] | None = None
         self._watch: Watch | None = None
         self._due = asyncio.Event()
-        checks.report("membership", None)
 
     async def run(self) -> None:
         try:

@@ -35,7 +35,9 @@ class EngineClient:
         except (ValueError, RecursionError) as error:
             raise EngineError(f"{path} did not answer with JSON", 200) from error
 
-    async def fetch(self, endpoint: Endpoint, path: str, body: bytes | None = None) -> bytes:
+    async def fetch(
+        self, endpoint: Endpoint, path: str, body: bytes | None = None, seconds: float = _TIMEOUT_SECONDS
+    ) -> bytes:
         headers = {"accept-encoding": "identity", "content-type": "application/json"}
         if key := self._api_key():
             headers["authorization"] = f"Bearer {key}"
@@ -46,7 +48,7 @@ class EngineClient:
                 data=body,
                 headers=headers,
                 allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS),
+                timeout=aiohttp.ClientTimeout(seconds),
             ) as response:
                 reply = bytearray()
                 async for chunk in response.content.iter_any():

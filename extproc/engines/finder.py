@@ -44,7 +44,7 @@ class ModelFinder:
             return
         if root != self._root:
             self._root, self._local.model, self._local.lack = root, None, f"The tokenizer of {root} is being loaded."
-        errors = []
+        errors, self._local.given_up = [], False
         for name in candidates(next(each for each in facts if each.root == root)):
             try:
                 self._local.model = await _in_background(self._load, name)
@@ -54,9 +54,10 @@ class ModelFinder:
                 log.info("tokenizer loaded", model=name)
                 self._checks.report("tokenizer", None)
                 return
-        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        self._retry_at, self._local.given_up = time.monotonic() + _RETRY_SECONDS, True
         self._local.lack = (
-            f"The engines run {root}, but {errors[0]}. Set --tokenizer to its hub name or to a copy of its files."
+            f"The engines run {root}, but {errors[0]}. "
+            "Set --tokenizer (Helm: tokenizer.hubName or tokenizer.volume) to its hub name or to a copy of its files."
         )
         self._checks.report("tokenizer", self._local.lack, only_a_hint=True)
 

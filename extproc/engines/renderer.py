@@ -23,8 +23,8 @@ _NO_KEY = "The engines refuse our API key; set --engine-api-key-file."
 
 
 class EngineRenderer:
-    def __init__(self, fleet: Fleet, client: EngineClient) -> None:
-        self._fleet, self._client = fleet, client
+    def __init__(self, fleet: Fleet, client: EngineClient, only: Endpoint | None = None) -> None:
+        self._fleet, self._client, self._only = fleet, client, only
         self._turns = itertools.count()
         self._absent: dict[str, float] = {}  # Paths not worth trying, and until when.
         self._failures = 0
@@ -34,7 +34,7 @@ class EngineRenderer:
     async def tokenize(
         self, api: apis.Api, query: Query, body: bytes, deadline: float | None = None
     ) -> Sequence[Tokens]:
-        endpoint, causes = self._endpoint(query), []
+        endpoint, causes = self._only or self._endpoint(query), []
         if time.monotonic() < self._open_until:
             raise TokenizeError("engine-unavailable", "the engines have failed to tokenize lately")
         for path in filter(None, (api.render_path, _TOKENIZE)):

@@ -4,6 +4,7 @@ import contextlib
 
 from extproc.engines import sockets
 from extproc.engines.client import EngineClient
+from extproc.engines.examination import Examination
 from extproc.engines.feed import SnapshotSource
 from extproc.engines.ports import EventPorts
 from extproc.engines.renderer import EngineRenderer
@@ -47,6 +48,9 @@ class Engines:
 
     def seek_snapshot(self, endpoint: Endpoint) -> None:
         self._watchers[endpoint].follower.seek_snapshot()
+
+    def examination(self, endpoint: Endpoint) -> Examination:
+        return Examination(endpoint, self._fleet, self._client, EventPorts(self._settings, Checks()), self._context)
 
     def maintain(self) -> None:
         with contextlib.suppress(SettingsError):  # A Secret's file is briefly absent while it rotates.

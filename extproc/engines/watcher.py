@@ -14,11 +14,13 @@ from extproc.fleet import Fleet
 from extproc.routing import adapters
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
+from extproc.telemetry.ratio import RecentRatio
 from extproc.telemetry.tasks import keep_running
 from extproc.values import Endpoint
 
 _SCRAPE_SECONDS = 1.0
 _SCRAPES_PER_SURVEY = 10
+_SCRAPES_IN_HIT_RATE = 30
 
 
 class Watcher:
@@ -37,6 +39,7 @@ class Watcher:
         self.follower = Follower(endpoint, fleet, context, metrics, snapshots, self._scrape)
         self._metrics, self._checks = metrics, checks
         self._gauges = gauges.Gauges()
+        self._hits = RecentRatio(_SCRAPES_IN_HIT_RATE)
         self._refused = False
         if endpoint.member.events_port:
             self._listen()
@@ -84,6 +87,8 @@ class Watcher:
             queried, hit = seen.queried - before.queried, max((seen.hit or 0) - (before.hit or 0), 0)
             facts.queried += queried
             facts.hit += hit
+            self._hits.add(hit, queried)
+            facts.hit_rate = self._hits.value
             facts.computed = (facts.computed or 0) + max(queried - hit, 0)
             self._metrics.observed(queried, hit)
 

@@ -21,6 +21,8 @@ _STREAMED_ERRORS = (b'data: {"error"', b"event: error")
 # Generated text cannot pass for this, since its quotes are escaped.
 _CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?(\d{1,9})')
 _USAGE_BYTES = 8192
+_ALWAYS_READ = 64 * 1024  # So that large bodies cannot cost small ones their routing.
+DEBUG = "x-kvpick"
 
 
 class BodyMode(IntEnum):
@@ -39,6 +41,15 @@ class Rules:
     response_mode: int = BodyMode.FULL_DUPLEX_STREAMED
     buffered_patience: float = 0.15
     conformance: bool = False
+    debug_header: bool = False
+    body_seconds: float = 30.0
+
+
+@dataclass(slots=True)
+class Buffer:
+    """The room for request bodies, which all exchanges share."""
+
+    free: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +68,14 @@ class Usage:
 
 
 class Exchange:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, buffer: Buffer) -> None:
+        self._rules, self._buffer = rules, buffer
         self._request_mode, self._response_mode = rules.request_mode, rules.response_mode
         self._request = Request("")
         self._chunks: list[bytes] = []
-        self._size = 0
+        self._size = self._charged = 0
+        self._passing = False  # It was routed before its body had all come.
+        self._report: dict[str, str] = {}
         self._asked_in: str | None = None  # The phase of the message that completed the request.
         self._awaits_first_chunk = False
         self.refused: RefusedError | None = None
@@ -95,7 +108,9 @@ class Exchange:
     def route(self, route: Route) -> list[Any]:
         phase, body = self._asked_in, self._request.body
         assert phase is not None, "there is no request to route yet"
-        self._request.body = b""  # The response may take minutes.
+        self.release()  # The response may take minutes.
+        if self._rules.debug_header:
+            self._report[DEBUG] = "; ".join(f"{name}={value}" for name, value in route.summary().items())
         if self._rules.conformance:
             route.headers[_ECHO] = f"{_REPORT}:{route.addresses[0]}"
         if self._request.rewritten and "content-length" in self._request.headers:
@@ -106,14 +121,29 @@ class Exchange:
         if not self._duplex or phase == "request_headers":
             return replies
         if phase == "request_body":
-            return replies + messages.echo(phase, body, last=True)
+            return replies + messages.echo(phase, body, last=not self._passing)
         return replies + (messages.echo("request_body", body, last=False) if body else []) + [messages.proceed(phase)]
 
     def refuse(self, error: RefusedError) -> list[Any]:
         self.refused = error
+        self.release()
+        return [messages.refusal(error)]
+
+    @property
+    def collecting(self) -> bool:
+        """Whether we hold a part of a body, and so must not wait for ever for the rest."""
+        return bool(self._chunks)
+
+    def give_up(self, reason: str) -> list[Any]:
+        """Route on load, and pass the rest of the body as it comes."""
+        self._request.unread, self._passing = reason, True
+        return self._ask("request_body")
+
+    def release(self) -> None:
         self._chunks.clear()
         self._request.body = b""
-        return [messages.refusal(error)]
+        self._buffer.free += self._charged
+        self._charged = 0
 
     @property
     def _duplex(self) -> bool:
@@ -133,15 +163,25 @@ class Exchange:
         return [messages.proceed("request_headers", remove=self._forged())]
 
     def _request_body(self, message: Any) -> list[Any]:
-        if self._asked_in:
+        if self._asked_in and not self._passing:
             # Envoy has been seen to repeat the last chunk of a duplex body.
             return [] if self._duplex else [messages.proceed("request_body")]
-        self._chunks.append(chunk := message.body)
+        chunk = message.body
         self._size += len(chunk)
         if self._size > self._rules.max_body_bytes:
             return self._too_large()
+        if self._passing:
+            self._passing = not message.end_of_stream
+            return messages.echo("request_body", chunk, message.end_of_stream)
+        self._chunks.append(chunk)
+        self._charged += len(chunk)
+        self._buffer.free -= len(chunk)
+        if self._buffer.free < 0 and self._size > _ALWAYS_READ:
+            self._request.unread = "buffer-full"
         # A buffered body comes whole, without the end flag if trailers follow.
-        return self._ask("request_body") if message.end_of_stream or not self._duplex else []
+        if message.end_of_stream or not self._duplex:
+            return self._ask("request_body")
+        return self.give_up(self._request.unread) if self._request.unread else []
 
     def _response_headers(self, message: Any) -> list[Any]:
         headers = messages.read_headers(message.response_headers)
@@ -152,9 +192,10 @@ class Exchange:
             self.outcome = Outcome.UNSEEN
         self._awaits_first_chunk = streams and self._response_mode != BodyMode.BUFFERED
         responded = Responded(_number(headers.get(":status")), messages.read_served(message))
-        report = {_REPORT: responded.served_by} if self._rules.conformance and responded.served_by else None
+        if self._rules.conformance and responded.served_by:
+            self._report[_REPORT] = responded.served_by
         # The news comes first: once the gateway has its answer, it may end the stream before we go on.
-        return [responded, messages.proceed("response_headers", report)]
+        return [responded, messages.proceed("response_headers", self._report)]
 
     def _response_body(self, message: Any) -> list[Any]:
         chunk, last = message.body, message.end_of_stream

@@ -7,13 +7,14 @@ from typing import Any
 import grpc
 
 from extproc.gateway import tls
-from extproc.gateway.exchange import BodyMode, Rules
+from extproc.gateway.exchange import BodyMode, Buffer, Rules
 from extproc.gateway.health import Health
 from extproc.gateway.processor import Processor
 from extproc.picker import Picker
 from extproc.settings import Settings, cannot_listen
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
+from extproc.telemetry.traces import Traces
 from extproc.values import join_address
 
 # Otherwise a second picker could bind the same port and quietly take half of the connections.
@@ -33,7 +34,9 @@ _OPTIONS = [
 
 
 class Gateway:
-    def __init__(self, settings: Settings, picker: Picker, metrics: Metrics, checks: Checks) -> None:
+    def __init__(
+        self, settings: Settings, picker: Picker, metrics: Metrics, checks: Checks, traces: Traces | None
+    ) -> None:
         self._settings, self._checks = settings, checks
         rules = Rules(
             settings.max_body_bytes,
@@ -41,9 +44,13 @@ class Gateway:
             BodyMode[settings.response_body_mode],
             0.75 * settings.message_timeout,
             settings.conformance_headers,
+            settings.debug_header,
+            settings.body_timeout,
         )
+        self.buffer = Buffer(settings.max_buffered_bytes)
+        processor = Processor(picker, rules, self.buffer, metrics, traces)
         self.health = Health()
-        self._main = grpc.aio.server(handlers=[Processor(picker, rules, metrics).handler()], options=_OPTIONS)
+        self._main = grpc.aio.server(handlers=[processor.handler()], options=_OPTIONS)
         self._probes = grpc.aio.server(options=[_EXCLUSIVE])
         self.port = self.health_port = 0
 

@@ -17,6 +17,7 @@ from extproc.prompts.query import Query
 from extproc.prompts.sources import Local, Renderer, Sources
 from extproc.prompts.threads import pool_size
 from extproc.telemetry.checks import Checks
+from extproc.telemetry.logs import unquoted
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Prompt, Request
 
@@ -25,10 +26,6 @@ T = TypeVar("T")
 
 DEADLINE_SECONDS = 2.0
 _SMALL_BODY = 64 * 1024  # About 2 ms of work. Below it, a hand-over to a thread costs more than it spares the loop.
-
-
-def keyless(request: Request) -> Prompt:
-    return Prompt("none", (), max(len(request.body) // 4, 1), exact=False)
 
 
 class PromptReader:
@@ -43,18 +40,22 @@ class PromptReader:
 
     async def read(self, request: Request) -> Prompt:
         try:
-            if api := apis.find_api(request.path):
+            if not request.unread and (api := apis.find_api(request.path)):
                 return await self._read(api, request)
-            reason = "other-path"
+            reason = request.unread or "other-path"
         except TokenizeError as error:
             reason = error.reason
         except TimeoutError:
             reason = "deadline"
-        except Exception:
-            log.exception("tokenizing failed; routing on load")
+        except Exception as error:
+            log.error("tokenizing failed; routing on load", exception=unquoted(error))
             reason = "error"
+        return self._fallen_back(Prompt("none", (), max(len(request.body) // 4, 1), exact=False), reason)
+
+    def _fallen_back(self, prompt: Prompt, reason: str) -> Prompt:
         self._metrics.fallbacks.labels(reason).inc()
-        return keyless(request)
+        prompt.fallback = reason
+        return prompt
 
     async def _read(self, api: apis.Api, request: Request) -> Prompt:
         patience = min(DEADLINE_SECONDS, request.patience or DEADLINE_SECONDS)
@@ -81,9 +82,7 @@ class PromptReader:
                 return query.prompt("engine", ids)
             if switched and (trouble := self._renderer.trouble):
                 self._sources.used(api.name, query.is_chat, "approximate", trouble)
-        prompt = await self._work(request, deadline, query.approximated)
-        self._metrics.fallbacks.labels(reason).inc()
-        return prompt
+        return self._fallen_back(await self._work(request, deadline, query.approximated), reason)
 
     def _in_process(self, api: apis.Api, body: bytes) -> tuple[Query, Prompt | TokenizeError | None]:
         local = self._local

@@ -33,6 +33,7 @@ class Local:
 
     model: Model | None = None
     lack: str = "No engine has named its model yet."  # Why there is no model, and what to do.
+    given_up: bool = False  # For now.
     context: int | None = None
 
 

@@ -49,6 +49,18 @@ class Link:
     async def close(self) -> None:
         await self.redis.aclose()
 
+    async def probe(self) -> None:
+        """Do each kind of thing that sharing does, on a key of no importance. Raises LinkError."""
+        key, subscription = f"{self.prefix}probe", self.redis.pubsub()
+        await self.call(self.redis.hget(key, "head"))
+        await self.call(self.redis.eval("redis.call('HSET', KEYS[1], 'head', '') redis.call('DEL', KEYS[1])", 1, key))
+        await self.call(self.redis.publish(key, ""))
+        try:
+            await self.call(subscription.subscribe(key))
+            await self.call(subscription.get_message(timeout=None))
+        finally:
+            await subscription.aclose()
+
     async def call(self, call: Awaitable[T], seconds: float = DEADLINE_SECONDS) -> T:
         try:
             async with asyncio.timeout(seconds):

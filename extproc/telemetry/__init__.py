@@ -1,1 +1,1 @@
-"""What the picker says about itself: metric instruments, health checks and logs."""
+"""What the picker says about itself: metric instruments, health checks, logs and traces."""

@@ -1,6 +1,7 @@
 """Named health checks. A failing one gives its cause and its remedy, and is logged once, when it begins to fail."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import structlog
 
@@ -12,6 +13,15 @@ _SUBJECTS_SHOWN = 3
 class Check:
     name: str
     ok: bool
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """What an examination found. With a warning routing works, but less well than it could."""
+
+    name: str
+    level: Literal["ok", "warning", "failure"]
     detail: str
 
 
@@ -46,6 +56,9 @@ class Checks:
         for name, problems in self._problems.items():
             problems.pop(subject, None)
             self._hints.discard((name, subject))
+
+    def failing_for(self, subject: str) -> list[str]:
+        return [name for name, problems in self._problems.items() if subject in problems]
 
     def all(self) -> list[Check]:
         return [

@@ -1,13 +1,27 @@
 """One log stream on standard error, for our own messages and those of the libraries we embed."""
 
 import logging
+import re
 import sys
+import traceback
 
 import structlog
 from structlog.typing import Processor
 
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.:@/+=-]")
 
-def configure(encoder: str | None, level: int = logging.INFO) -> None:
+
+def about_request(request_id: str) -> None:
+    """Every later line of this task carries the id. A client may have chosen it, so it is cut down to plain text."""
+    structlog.contextvars.bind_contextvars(request_id=_UNSAFE.sub("_", request_id[:128]))
+
+
+def unquoted(error: Exception) -> str:
+    """A traceback without the error's message, which may quote a prompt."""
+    return "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
+
+
+def configure(encoder: str | None, level: str = "info") -> None:
     console = sys.stderr.isatty() if encoder is None else encoder == "console"
     common: list[Processor] = [
         structlog.contextvars.merge_contextvars,
@@ -22,8 +36,9 @@ def configure(encoder: str | None, level: int = logging.INFO) -> None:
     )
     structlog.configure(
         processors=[*common, *render],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
+        wrapper_class=structlog.make_filtering_bound_logger(level.upper()),
         logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
     )
     handler = logging.StreamHandler(sys.stderr)
     strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta

@@ -1,15 +1,44 @@
 """Prometheus instruments. No label takes its value from a client, so the number of series is bounded by the pool."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
 from extproc.telemetry.ratio import RecentRatio
-from extproc.values import Prompt, Route
+from extproc.values import Route, TokenSource
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+# Each series starts at zero, or `rate` would miss the first time that a rare thing happens.
+LABEL_VALUES = {
+    "requests": get_args(TokenSource),
+    "refusals": (
+        "rejected-no-endpoints",
+        "rejected-saturated",
+        "rejected-ttl-expired",
+        "rejected-too-large",
+        "evicted",
+    ),
+    "fallbacks": (
+        *("other-path", "invalid-body", "slow-body", "buffer-full", "deadline", "error", "no-tokenizer"),
+        *(
+            "no-template",
+            "request-template",
+            "template-error",
+            "template-limit",
+            "engine-unavailable",
+            "engine-refused",
+        ),
+    ),
+    "responses": ("done", "unseen", "aborted", "rejected", "failed"),
+    "token_source_switches": ("local", "engine", "approximate"),
+    "token_audits": ("agree", "differ"),
+    "event_gaps": ("replayed", "snapshot", "lost"),
+}
 
 
 class Metrics:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.hit_rate = RecentRatio(500)
@@ -42,18 +71,21 @@ class Metrics:
         self._reading.observe(tokens)
         self._choosing.observe(choice)
 
-    def picked(self, prompt: Prompt, route: Route) -> None:
-        self.requests.labels(prompt.source).inc()
-        self.prompt_tokens.inc(prompt.length)
+    def picked(self, route: Route) -> None:
+        self.requests.labels(route.token_source).inc()
+        self.prompt_tokens.inc(route.tokens)
         self.predicted_tokens.inc(route.cached_tokens)
-        self.hit_rate.add(route.expected_tokens, prompt.length)
+        self.hit_rate.add(route.expected_tokens, route.tokens)
 
     def observed(self, queried: float, found: float) -> None:
         self._queried.inc(queried)
         self._found.inc(found)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"kvpick_{name}", meaning, labels, registry=self.registry)
+        counter = Counter(f"kvpick_{name}", meaning, labels, registry=self.registry)
+        for value in LABEL_VALUES.get(name, ()):
+            counter.labels(value)
+        return counter
 
     def _seconds(self, name: str, meaning: str, *labels: str) -> Histogram:
         return Histogram(f"kvpick_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=self.registry)

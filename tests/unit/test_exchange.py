@@ -5,7 +5,7 @@ from envoy_data_plane.envoy.config.core import v3 as core
 from envoy_data_plane.envoy.service.ext_proc import v3 as schema
 from envoy_data_plane.google import protobuf
 
-from extproc.gateway.exchange import BodyMode, Exchange, FirstChunk, Responded, Rules
+from extproc.gateway.exchange import BodyMode, Buffer, Exchange, FirstChunk, Responded, Rules
 from extproc.gateway.messages import DESTINATION, ROUTING_HEADERS, echo
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
 from extproc.routing.ledger import Outcome
@@ -24,8 +24,8 @@ def metadata(namespace, key, value):
 
 
 class Talk:
-    def __init__(self, **rules):
-        self.exchange = Exchange(Rules(**{"max_body_bytes": 200_000} | rules))
+    def __init__(self, buffer=None, **rules):
+        self.exchange = Exchange(Rules(**{"max_body_bytes": 200_000} | rules), buffer or Buffer(2**20))
         self.requests, self.signs = [], []
 
     def send(self, **fields):

@@ -1,0 +1,52 @@
+# A Prometheus rule file. The chart narrows each `job=~".*kvpick.*"` to its own release.
+groups:
+  - name: kvpick
+    rules:
+      - alert: KvpickDown
+        expr: absent(kvpick_ready{job=~".*kvpick.*"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica is ready, so requests are refused or routed without regard to the cache.
+      - alert: KvpickNoEndpoints
+        expr: sum by (namespace, job) (rate(kvpick_refusals_total{job=~".*kvpick.*",reason="rejected-no-endpoints"}[5m])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests are refused because no endpoint of the pool is ready.
+      - alert: KvpickCheckFailing
+        expr: min by (namespace, job, check) (kvpick_check_ok{job=~".*kvpick.*"}) < 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The check {{ $labels.check }} fails. Run kvpick doctor for the cause and the remedy.
+      - alert: KvpickFallingBack
+        expr: >-
+          sum by (namespace, job) (rate(kvpick_fallbacks_total{job=~".*kvpick.*",reason!~"other-path|invalid-body"}[5m]))
+          / sum by (namespace, job) (rate(kvpick_requests_total{job=~".*kvpick.*"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of requests are routed without their tokens. See kvpick_fallbacks_total for the reason.
+      - alert: KvpickResponsesFailing
+        expr: >-
+          sum by (namespace, job) (rate(kvpick_responses_total{job=~".*kvpick.*",outcome="failed"}[5m]))
+          / sum by (namespace, job) (rate(kvpick_responses_total{job=~".*kvpick.*"}[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Engines fail over 5% of requests. kvpick top shows which.
+      - alert: KvpickPoolSaturated
+        expr: max by (namespace, job) (kvpick_pool_saturation{job=~".*kvpick.*"}) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The engines have more work than they can begin. Add model servers.
+      - alert: KvpickSlowPicks
+        expr: >-
+          histogram_quantile(0.99, sum by (namespace, job, stage, le) (rate(kvpick_pick_stage_seconds_bucket{job=~".*kvpick.*"}[5m])))
+          > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.stage }} stage of a pick is slow. Add replicas, or see whether engines are tokenizing for us.

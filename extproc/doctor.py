@@ -1,0 +1,81 @@
+"""The examination of a whole set-up. Self-checks wait for traffic to show a fault; this goes and tries each thing."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from extproc.engines.examination import eventually
+from extproc.engines.roster import Engines
+from extproc.fleet import Fleet
+from extproc.prompts.sources import Local
+from extproc.settings import Settings, SettingsError
+from extproc.telemetry.checks import Checks, Finding
+from extproc.values import Endpoint
+
+_AT_ONCE = 32
+_LOADING_SECONDS = 120.0
+_ORDER = (
+    "settings",
+    "membership",
+    "http",
+    "metrics",
+    "prefix-caching",
+    "events",
+    "replay",
+    "tokenizer",
+    "token-ids",
+    "chat-template",
+    "redis",
+)
+
+
+async def examine(
+    settings: Settings, pool: str, fleet: Fleet, engines: Engines, local: Local, checks: Checks
+) -> dict[str, Any]:
+    endpoints, turns = list(fleet.pool), asyncio.Semaphore(_AT_ONCE)
+    if not settings.tokenizer and await eventually(lambda: any(each.facts.root for each in endpoints) or not endpoints):
+        await eventually(lambda: local.model or local.given_up or not endpoints, _LOADING_SECONDS)
+
+    async def visit(endpoint: Endpoint) -> list[tuple[Finding, str]]:
+        async with turns:
+            if endpoint not in fleet.pool:
+                return []
+            return [(finding, endpoint.address) async for finding in engines.examination(endpoint).run(local.model)]
+
+    found = [each for visited in await asyncio.gather(*map(visit, endpoints)) for each in visited]
+    if settings.redis_url:
+        found.append((await _redis(settings, pool), ""))
+    failed = {finding.name for finding, _ in found if finding.level == "failure"}
+    failed |= {"engine-api-key", "endpoints"} if "http" in failed else set()
+    for check in checks.all():
+        if check.detail and check.name not in failed:
+            found.append((Finding(check.name, "warning" if check.ok else "failure", check.detail), ""))
+        elif check.name == "membership":
+            empty = Finding("membership", "failure", "The pool is empty. List an engine in --endpoints-file.")
+            found.append((Finding("membership", "ok", f"Endpoints: {len(endpoints)}.") if endpoints else empty, ""))
+    return report(found)
+
+
+def report(found: Iterable[tuple[Finding, str]]) -> dict[str, Any]:
+    """Endpoints with the same finding share an entry."""
+    subjects: dict[Finding, list[str]] = {}
+    for finding, subject in found:
+        subjects.setdefault(finding, []).extend(filter(None, [subject]))
+    ordered = sorted(subjects, key=lambda each: (*_ORDER, each.name).index(each.name))
+    entries = [{**asdict(each), "ok": each.level != "failure", "endpoints": subjects[each]} for each in ordered]
+    return {"ok": all(entry["ok"] for entry in entries), "checks": entries}
+
+
+async def _redis(settings: Settings, pool: str) -> Finding:
+    from extproc.sharing.link import Link, LinkError  # The library is slow to load.
+
+    try:
+        link = Link(settings, pool)
+        try:
+            await link.probe()
+        finally:
+            await link.close()
+    except (LinkError, SettingsError) as error:
+        return Finding("redis", "failure", f"{error} (Helm: the values under redis.)")
+    return Finding("redis", "ok", f"{link.where} takes our writes, scripts and messages.")
