@@ -4,7 +4,7 @@ BIN := .venv/bin
 IMAGE ?= kvpick:0.1.0
 BUILDER ?= docker
 
-.PHONY: demo test lint format bench bench-setup image pins clean
+.PHONY: demo test lint format bench bench-setup soak fuzz image pins clean
 
 demo: .venv/.installed
 	$(BIN)/kvpick demo
@@ -33,6 +33,12 @@ bench: bench-setup
 
 bench-setup: .venv/.installed .tools/.installed .tools/peer/.installed
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[bench]'
+
+soak: .venv/.installed .tools/.installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: .venv/.installed
+	$(BIN)/pytest -n 2 --timeout 0 --hypothesis-profile long tests/fuzz $(ARGS)
 
 image:
 	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) $(ARGS) --tag $(IMAGE) .

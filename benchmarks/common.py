@@ -23,6 +23,10 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
+def resident_bytes(pid: int | str = "self") -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 async def start(stack: contextlib.AsyncExitStack, *arguments: object, python: str = sys.executable):
     """Run a module until the stack closes. Returns the process and the first line that it prints."""
     process = await asyncio.create_subprocess_exec(python, "-m", *map(str, arguments), stdout=asyncio.subprocess.PIPE)

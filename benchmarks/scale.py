@@ -1,14 +1,12 @@
 """A pick among 1,000 endpoints with ten million blocks, beside one among 8, and the memory that a block takes."""
 
 import asyncio
-import os
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import machine, show
+from benchmarks.common import machine, resident_bytes, show
 from benchmarks.testbed import TOKENIZER, Chats
 from extproc.index.events import Stored
 from extproc.prompts.model import Model
@@ -18,10 +16,6 @@ from tests.support.fleets import Bench
 from tests.support.rig import CHAT
 
 BLOCKS_EACH, CHATS, SAMPLES = 10_000, 64, 2000
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 async def filled(endpoints: int, model: Model, bodies: list[bytes]) -> Bench:

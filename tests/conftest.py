@@ -1,9 +1,15 @@
 import pytest
+from hypothesis import HealthCheck, settings
 
 from extproc.prompts.model import Model
 from extproc.sim import write_demo_model
 from tests.support import SMOL
 from tests.support.rig import Rig
+
+settings.register_profile(
+    "quick", max_examples=200, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=10_000, derandomize=False)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import msgspec
 
 from extproc.values import Endpoint
 
-_MAX_REPLY_BYTES = 32 * 2**20
+_MAX_PAGE_BYTES, _MAX_IDS_BYTES = 4 * 2**20, 32 * 2**20
 _TIMEOUT_SECONDS = 2.0
 
 
@@ -53,7 +53,7 @@ class EngineClient:
                 reply = bytearray()
                 async for chunk in response.content.iter_any():
                     reply += chunk
-                    if len(reply) > _MAX_REPLY_BYTES:
+                    if len(reply) > (_MAX_PAGE_BYTES if body is None else _MAX_IDS_BYTES):
                         raise EngineError(f"{path} answered with too much", response.status)
         except (aiohttp.ClientError, TimeoutError) as error:
             refused = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)

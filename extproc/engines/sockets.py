@@ -14,6 +14,7 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 _INBOX_BYTES = 64 * 2**20
 _MESSAGE_OVERHEAD = 200  # The bytes of its Python objects.
 _MOST_AT_ONCE = 2000
+_REDIAL_SECONDS = 3.0
 _NO_WAIT = int(zmq.NOBLOCK)
 _REPLAY_PATIENCE_MS = 2000
 _END = b"\xff" * 8
@@ -47,13 +48,17 @@ class Subscription:
         self._socket = _open(context, zmq.SUB)
         self._socket.subscribe(b"")
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-        self._socket.connect(f"tcp://{address}")
+        self._url = f"tcp://{address}"
+        self._socket.connect(self._url)
+        self._redial: asyncio.TimerHandle | None = None
         loop = asyncio.get_running_loop()
         for socket, read in ((self._socket, self._notice), (self._monitor, self._read_monitor)):
             loop.add_reader(socket.fileno(), read)
             read()  # The descriptor signals only changes, and only after a read that found nothing.
 
     def close(self) -> None:
+        if self._redial:
+            self._redial.cancel()
         self._socket.disable_monitor()
         for socket in (self._socket, self._monitor):
             asyncio.get_running_loop().remove_reader(socket.fileno())
@@ -88,7 +93,18 @@ class Subscription:
         for frames in _waiting(self._monitor):
             self.connected = int.from_bytes(frames[0][:2], "little") == zmq.EVENT_HANDSHAKE_SUCCEEDED
             self.connections += self.connected
+            if self._redial:
+                self._redial.cancel()
+            if not self.connected:
+                self._redial = asyncio.get_running_loop().call_later(_REDIAL_SECONDS, self._dial_again)
             self._wake()
+
+    def _dial_again(self) -> None:
+        """ZeroMQ reconnects by itself, except after a message that is too large or not in its protocol."""
+        with contextlib.suppress(zmq.ZMQError):
+            self._socket.disconnect(self._url)
+        self._socket.connect(self._url)
+        self._notice()
 
 
 def _size(frames: list[bytes]) -> int:

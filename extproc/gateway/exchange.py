@@ -98,7 +98,7 @@ class Exchange:
         if (subset := messages.read_subset(message)) is not None:
             self._request.subset = subset
         if phase == "request_headers":
-            return self._request_headers(message.request_headers)
+            return [] if self._asked_in else self._request_headers(message.request_headers)
         if phase == "request_body":
             return self._request_body(message.request_body)
         if self._duplex and not self._asked_in:

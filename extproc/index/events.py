@@ -22,6 +22,7 @@ _REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
 # Sliding-window and state-space groups skip blocks, so they say nothing about a whole prefix.
 _DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _LOW_64 = 2**64 - 1
+MAX_BATCH_BYTES = 8 * 2**20  # Over a million tokens in one step.
 
 
 class Tier(IntEnum):
@@ -71,6 +72,8 @@ class Batch:
 
 def decode(payload: bytes) -> Batch:
     """Never raises: what cannot be read is counted in `errors`, and the rest of the batch is kept."""
+    if len(payload) > MAX_BATCH_BYTES:
+        return Batch(None, [Lost()], errors=1)
     try:
         stamp, items, *_ = msgspec.msgpack.decode(payload)
         if not isinstance(items, list):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from extproc.prompts import anthropic, media, responses
+from extproc.prompts import anthropic, limits, media, responses
 from extproc.prompts.chat import Json
 from extproc.prompts.errors import invalid
 from extproc.prompts.model import Model
@@ -32,6 +32,8 @@ def find_api(path: str) -> Api | None:
 
 
 def parse(raw: bytes | str) -> Json:
+    if isinstance(raw, bytes) and len(raw) > limits.JSON_VALUES and sum(map(raw.count, b",[{")) > limits.JSON_VALUES:
+        raise limits.too_large("JSON values")
     try:
         try:
             body = msgspec.json.decode(raw)

@@ -8,13 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from extproc.prompts import media
+from extproc.prompts import limits, media
 from extproc.prompts.chat import Json
 from extproc.prompts.errors import invalid
 from extproc.prompts.model import Model
 from extproc.values import Prompt, Tokens, TokenSource
-
-MAX_PROMPTS = 1024
 
 
 @dataclass(slots=True)
@@ -27,9 +25,13 @@ class Query:
     @classmethod
     def of_prompts(cls, options: Json, given: Any, items: Sequence[tuple[int, str]] = ()) -> Self:
         prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        if not isinstance(prompts, list) or len(prompts) > MAX_PROMPTS:
-            raise invalid(f"the prompt is not a text, token ids or a list of at most {MAX_PROMPTS} of them")
+        if not isinstance(prompts, list):
+            raise invalid("the prompt is not a text, token ids or a list of them")
+        if len(prompts) > limits.PROMPTS or len(prompts) * len(items) > limits.PROMPTS:
+            raise limits.too_large("prompts or media items")
         if all(isinstance(each, str) and each for each in prompts):
+            if sum(map(len, prompts)) > limits.CHARACTERS:
+                raise limits.too_large("characters")
             return cls(options, texts=prompts, items=items)
         return cls(options, ids=list(map(as_ids, prompts)), items=items)
 
@@ -59,7 +61,8 @@ class Query:
         # The engine computes the whole prompt again when it must report on each of its tokens.
         echoed = options.get("echo") and (self.is_chat or options.get("logprobs") is not None)
         reads_cache = not echoed and options.get("prompt_logprobs") is None
-        length = max(sum(map(len, sequences)), 1)
+        if (length := max(sum(map(len, sequences)), 1)) > limits.TOKENS:
+            raise limits.too_large("tokens")
         return Prompt(
             source, sequences, length, options.get("model"), options.get("cache_salt") or None, reads_cache, exact
         )
@@ -111,7 +114,7 @@ class Query:
         return ids[:limit] if options.get("truncation_side") == "right" else ids[len(ids) - limit :]
 
     def _with_items(self, ids: Tokens) -> Tokens:
-        for position, digest in sorted(self.items, reverse=True)[-MAX_PROMPTS:]:
+        for position, digest in sorted(self.items, reverse=True):
             ids = np.insert(ids, position, media.stand_in(digest)[:16])  # The given ids already have its length.
         return ids
 

@@ -6,6 +6,8 @@ Ids come from the first source that works: given in the request, local, an engin
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -15,6 +17,7 @@ from extproc.prompts.audit import Audit
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import Query
 from extproc.prompts.sources import Local, Renderer, Sources
+from extproc.prompts.template import render_seconds
 from extproc.prompts.threads import pool_size
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.logs import unquoted
@@ -26,6 +29,7 @@ T = TypeVar("T")
 
 DEADLINE_SECONDS = 2.0
 _SMALL_BODY = 64 * 1024  # About 2 ms of work. Below it, a hand-over to a thread costs more than it spares the loop.
+_SECONDS_ON_THE_LOOP = 0.02
 
 
 class PromptReader:
@@ -60,7 +64,10 @@ class PromptReader:
     async def _read(self, api: apis.Api, request: Request) -> Prompt:
         patience = min(DEADLINE_SECONDS, request.patience or DEADLINE_SECONDS)
         deadline = asyncio.get_running_loop().time() + patience
-        query, outcome = await self._work(request, deadline, lambda: self._in_process(api, request.body))
+        job, small = partial(self._in_process, api, request.body), len(request.body) <= _SMALL_BODY
+        query, outcome = await self._work(small, deadline, job)
+        if small and isinstance(outcome, TokenizeError) and outcome.reason == "template-limit":
+            query, outcome = await self._work(False, deadline, job)
         if isinstance(outcome, Prompt):
             if outcome.source == "local" and api.name not in self._sources.disputed:
                 self._sources.used(api.name, query.is_chat, "local")
@@ -82,7 +89,7 @@ class PromptReader:
                 return query.prompt("engine", ids)
             if switched and (trouble := self._renderer.trouble):
                 self._sources.used(api.name, query.is_chat, "approximate", trouble)
-        return self._fallen_back(await self._work(request, deadline, query.approximated), reason)
+        return self._fallen_back(await self._work(small, deadline, query.approximated), reason)
 
     def _in_process(self, api: apis.Api, body: bytes) -> tuple[Query, Prompt | TokenizeError | None]:
         local = self._local
@@ -94,13 +101,15 @@ class PromptReader:
         try:
             return query, query.tokenized(model, local.context) if model else None
         except TokenizeError as error:
-            if error.reason == "invalid-body":
+            if error.reason in ("invalid-body", "too-large"):
                 raise
             return query, error
 
-    async def _work(self, request: Request, deadline: float, job: Callable[[], T]) -> T:
+    async def _work(self, small: bool, deadline: float, job: Callable[[], T]) -> T:
         with apis.well_formed():
-            if len(request.body) <= _SMALL_BODY:
-                return job()
+            if small:
+                context = copy_context()
+                context.run(render_seconds.set, _SECONDS_ON_THE_LOOP)
+                return context.run(job)
             async with asyncio.timeout_at(deadline):
                 return await asyncio.get_running_loop().run_in_executor(self._threads, job)

@@ -2,7 +2,9 @@
 
 import json
 import re
+import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -12,20 +14,22 @@ import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
 
+from extproc.prompts import limits
 from extproc.prompts.content_format import wants_parts
 from extproc.prompts.errors import LoadError, TokenizeError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+render_seconds = ContextVar("render_seconds", default=limits.RENDER_SECONDS)
 
 
 class ChatTemplate:
     def __init__(self, text: str, now: Callable[[], datetime] = datetime.now) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
-        environment.filters["tojson"] = _to_json
+        environment.filters.update(tojson=_to_json, _spend=_Budget.spend)
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: now().strftime(form))
         try:
             self.wants_parts = wants_parts(environment.parse(text))
-            self._template = environment.from_string(text)
+            self._template = environment.from_string(_metered(environment.parse(text)).set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
         self.knows_developer = '"developer"' in text or "'developer'" in text
@@ -39,10 +43,38 @@ class ChatTemplate:
 
     def render(self, variables: dict[str, Any]) -> str:
         try:
-            return self._template.render(variables)
+            pieces, size = [], 0
+            for piece in self._template.generate(variables, _budget=_Budget()):
+                pieces.append(piece)
+                if (size := size + len(piece)) > limits.CHARACTERS:
+                    raise limits.too_large("characters")
+            return "".join(pieces)
+        except TokenizeError:
+            raise
         except Exception as error:
             # Only the kind of error: a template's own message may quote the prompt.
             raise TokenizeError("template-error", f"the chat template raised {type(error).__name__}") from error
+
+
+class _Budget:
+    """Some templates take time with the square of the messages, and a thread cannot be stopped from outside."""
+
+    def __init__(self) -> None:
+        seconds = render_seconds.get()
+        self._look_at, self._spent_at = time.monotonic() + seconds, time.thread_time() + seconds
+
+    def spend(self) -> None:
+        # The CPU clock is the fair one on a busy machine, but reading it is a system call.
+        if time.monotonic() > self._look_at and time.thread_time() > self._spent_at:
+            raise TokenizeError("template-limit", "the chat template takes too long")
+
+
+def _metered(template: nodes.Template) -> Any:
+    """Every turn of a loop, and every call of a macro, first looks at the budget."""
+    for node in list(template.find_all((nodes.For, nodes.Macro))):
+        spend = nodes.Filter(nodes.Name("_budget", "load"), "_spend", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(spend).set_lineno(node.lineno))  # type: ignore[attr-defined]
+    return template
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):

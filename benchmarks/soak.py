@@ -1,0 +1,134 @@
+"""Many requests through Envoy and two replicas, while a third of the clients cancel, engines restart and Redis pauses.
+
+It fails if a response is wrong, a request fails on an engine that was up, load is left behind, or memory grows.
+"""
+
+import argparse
+import asyncio
+import json
+import math
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import aiohttp
+import uvloop
+
+from benchmarks.common import machine, resident_bytes, show
+from extproc.sim import sample_text, write_demo_model
+from extproc.sim.model import load_model
+from tests.support.command import serve
+from tests.support.redis import start_redis
+from tests.support.rig import CHAT, COMPLETIONS, Rig, chat, completion, spec
+
+CLIENTS, OUTPUT_TOKENS, TROUBLE_SECONDS = 24, 4, 6
+GROWTH = 1.05
+
+
+class Soak:
+    def __init__(self, model: str, front, requests: int) -> None:
+        self._model, self._front, self._rng, self.left = load_model(model), front, random.Random(0), requests
+        self._openings = [sample_text(self._rng, 60) for _ in range(200)]
+        self.down: dict[str, float] = {}  # Until when each engine was last down.
+        self.counts: Counter[str] = Counter()
+
+    async def client(self) -> None:
+        while self.left > 0:
+            self.left -= 1
+            self.counts[await self._request(cancel=self.left % 3 == 0)] += 1
+
+    async def _request(self, cancel: bool) -> str:
+        rng, began, report = self._rng, time.monotonic(), ""
+        text, options = (
+            f"{rng.choice(self._openings)} {sample_text(rng, 12)}",
+            {"stream": True, "max_tokens": OUTPUT_TOKENS},
+        )
+        path, body = (CHAT, chat(text, **options)) if rng.random() < 0.5 else (COMPLETIONS, completion(text, **options))
+        # Some leave before there is an answer, and the rest in the middle of one.
+        patience = rng.uniform(0, 0.03) if cancel and rng.random() < 0.5 else 60
+        try:
+            async with asyncio.timeout(patience), self._front.open(path, body) as response:
+                report = response.headers.get("x-kvpick", "")
+                response.raise_for_status()
+                if cancel:
+                    await response.content.readline()
+                    response.close()
+                    return "cancelled"
+                return "correct" if self._correct(body, await response.read()) else "CORRUPTED"
+        except TimeoutError:
+            return "cancelled" if patience < 60 else "TIMED OUT"
+        except aiohttp.ClientError:
+            endpoint = report.partition(";")[0].removeprefix("endpoint=")
+            return "failed on a killed engine" if began <= self.down.get(endpoint, -math.inf) else "FAILED"
+
+    def _correct(self, body: dict, raw: bytes) -> bool:
+        model = self._model
+        ids = model.chat_ids(body, None, 2**15) if "messages" in body else model.encode(body["prompt"], True)
+        *events, last = [line.removeprefix(b"data: ") for line in raw.split(b"\n\n") if line]
+        choices = [choice for event in events for choice in json.loads(event)["choices"]]
+        said = "".join(each.get("text") or each.get("delta", {}).get("content") or "" for each in choices)
+        return last == b"[DONE]" and said == "".join(map(model.answer_texts.get, model.answer(ids, OUTPUT_TOKENS)))
+
+    async def trouble(self, engines: list, redis) -> None:
+        while self.left > 0:
+            await asyncio.sleep(TROUBLE_SECONDS)
+            engine = self._rng.choice(engines)
+            self.down[engine.address] = math.inf
+            await engine.stop()
+            await asyncio.sleep(0.5)
+            await engine.start()
+            self.down[engine.address] = time.monotonic()
+            self.counts["engine restarts"] += 1
+            if self.counts["engine restarts"] % 2:
+                await redis.pause()
+                await asyncio.sleep(TROUBLE_SECONDS)
+                await redis.resume()
+                self.counts["Redis pauses"] += 1
+
+
+async def run(folder: str, requests: int) -> list[str]:
+    """Returns what went wrong."""
+    async with Rig(str(write_demo_model(Path(folder)))) as rig:
+        engines, redis = await rig.engines(4, seconds_per_output_token=0.002), await start_redis(rig, folder)
+        flags = [*(f"--endpoint={spec(engine)}" for engine in engines), f"--tokenizer={rig.model}", "--debug-header"]
+        replicas = [await serve(rig, *flags, env=redis.env, quiet=True) for _ in range(2)]
+        for replica in replicas:
+            await replica.listening(*engines)
+        soak, began = Soak(rig.model, await rig.front(*replicas), requests), time.monotonic()
+        tenths = [[] for _ in range(10)]
+
+        async def weigh() -> None:
+            while soak.left > 0:
+                tenths[9 - (soak.left - 1) * 10 // requests].append(
+                    [resident_bytes(each.process.pid) for each in replicas]
+                )
+                await asyncio.sleep(0.02)
+
+        await asyncio.gather(weigh(), soak.trouble(engines, redis), *(soak.client() for _ in range(CLIENTS)))
+        for replica in replicas:
+            await replica.settled()
+        problems = [name for name in soak.counts if name.isupper()]
+        problems += [line for replica in replicas for line in replica.log if '"level": "error"' in line]
+
+    show(
+        f"{requests:,} requests in {time.monotonic() - began:.0f} s, on {machine()}",
+        ["", "Count"],
+        sorted(soak.counts.items()),
+    )
+    memory = list(
+        zip(*([statistics.median(each) / 2**20 for each in zip(*tenth, strict=True)] for tenth in tenths), strict=True)
+    )
+    rows = [[number, *(f"{each:.1f}" for each in series)] for number, series in enumerate(memory, 1)]
+    show("Resident MiB in each tenth of the run", ["Replica", *range(1, 11)], rows)
+    return problems + ["memory grew after warm-up" for series in memory if series[-1] > GROWTH * series[2]]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=100_000, help="default: %(default)s")
+    count = parser.parse_args().requests
+    with tempfile.TemporaryDirectory() as temporary:
+        raise SystemExit("\n".join(uvloop.run(run(temporary, count))) or 0)
