@@ -10,7 +10,7 @@ COPY pyproject.toml constraints.txt ./
 RUN python3 -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
         print(*p["dependencies"], *p["optional-dependencies"]["otel"], sep="\n")' > requirements.txt \
     && /opt/kvpick/bin/pip install -c constraints.txt -r requirements.txt
-COPY README.md ./
+COPY README.md LICENSE ./
 COPY extproc extproc
 RUN /opt/kvpick/bin/pip install -c constraints.txt .
 

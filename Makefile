@@ -27,6 +27,7 @@ bench: bench-setup
 	$(BIN)/python -m benchmarks.pick_cost
 	$(BIN)/python -m benchmarks.disturbance
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.following
 	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.fleet $(addprefix --trace ,$(TRACES))

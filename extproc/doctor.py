@@ -52,8 +52,7 @@ async def examine(
         if check.detail and check.name not in failed:
             found.append((Finding(check.name, "warning" if check.ok else "failure", check.detail), ""))
         elif check.name == "membership":
-            empty = Finding("membership", "failure", "The pool is empty. List an engine in --endpoints-file.")
-            found.append((Finding("membership", "ok", f"Endpoints: {len(endpoints)}.") if endpoints else empty, ""))
+            found.append((Finding("membership", "ok", f"Ready endpoints: {len(endpoints)}."), ""))
     return report(found)
 
 

@@ -46,7 +46,7 @@ class Fleet:
         for endpoint in left:
             self.index.remove(endpoint)
             self.ledger.remove(endpoint)
-            self.failures.forget(endpoint)
+            self.failures.remove(endpoint)
             self.sessions.forget(endpoint)
         for endpoint in joined:
             self.index.add(endpoint)
@@ -73,6 +73,14 @@ class Fleet:
         account, slot = self.ledger[endpoint], endpoint.slot
         self.capacity.observe(slot, self.clock(), running, waiting, usage, self.ledger.load()[:, slot], account.peak)
         account.peak = account.requests
+
+    def sleeps(self, endpoint: Endpoint, asleep: bool, emptied: bool = False) -> None:
+        """A sleeping engine stays ready, and may not announce that its cache is gone until it wakes."""
+        if endpoint.facts.asleep != asleep:
+            endpoint.facts.asleep = asleep
+            self.eligibility.refresh()
+        if emptied and len(self.index[endpoint]):
+            self.apply(endpoint, [Cleared()])
 
     def apply(self, endpoint: Endpoint, events: Sequence[Event]) -> None:
         cache = self.index[endpoint]

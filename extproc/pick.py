@@ -37,7 +37,7 @@ class Pick:
     def first_token(self) -> None:
         if self.booking.outcome is None:
             self._fleet.ledger.start(self.booking)
-            self._fleet.failures.succeeded(self.booking.endpoint, self._kind)
+            self._succeeded()
 
     def reported(self, cached_tokens: int) -> None:
         booking = self.booking
@@ -56,4 +56,8 @@ class Pick:
         if outcome is Outcome.FAILED and booking.endpoint in fleet.pool:
             fleet.failures.failed(booking.endpoint)
         elif outcome in (Outcome.DONE, Outcome.UNSEEN) and not booking.started:
-            fleet.failures.succeeded(booking.endpoint, self._kind)
+            self._succeeded()
+
+    def _succeeded(self) -> None:
+        if self.booking.endpoint in self._fleet.pool:
+            self._fleet.failures.succeeded(self.booking.endpoint, self._kind)

@@ -144,7 +144,9 @@ class Settings:
         None, duration, "TIME", "How long to take new requests after SIGTERM. Default: 5s with --pool-name, else 0."
     )
     drain_timeout: float = _flag("120s", duration, "TIME", "How long running requests may take to end at shutdown.")
-    zap_encoder: str | None = _flag(None, ("json", "console"), "json|console", "Log format. Default: by terminal.")
+    zap_encoder: str | None = _flag(
+        None, ("json", "console"), "FORMAT", "Log format; by default console only on a terminal."
+    )
     log_level: str = _flag("info", ("debug", "info", "warning", "error"), "LEVEL", "With debug, each pick is logged.")
     debug_header: bool = _flag(False, bool, "BOOL", "Tell clients their endpoint and cached tokens, in x-kvpick.")
     tracing: bool = _flag(False, bool, "BOOL", "Export a span for each pick, as the OTEL_* variables say.")

@@ -48,12 +48,14 @@ class EngineFacts:
     max_adapters: int | None = None
     active_adapters: frozenset[str] = frozenset()
     recent_adapters: tuple[str, ...] = ()
+    asleep: bool = False
 
     events_address: str | None = None
     publishes: bool = False  # We are connected to that address.
     whole: bool = True  # We have every event of this run.
     heard_at: float | None = None
     computed: float | None = None  # Prompt tokens that it has computed since then, by its counters.
+    garbled: int = 0  # Events and batches that could not be decoded.
     garbled_at: float | None = None
     lost_at: float | None = None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from extproc.fleet import Fleet
@@ -38,12 +38,13 @@ class State(Collector):
             "checks": [asdict(check) for check in self.checks.all()],
         }
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         fleet = self.fleet
         yield GaugeMetricFamily("kvpick_ready", "1 while this replica is ready.", self.ready())
         yield GaugeMetricFamily("kvpick_replicas", "Replicas that this one hears, itself included.", self.replicas())
         yield GaugeMetricFamily("kvpick_endpoints", "Ready endpoints in the pool.", len(fleet.pool))
         yield GaugeMetricFamily("kvpick_index_bytes", "Memory of the index's tables.", fleet.index.nbytes)
+        yield CounterMetricFamily("kvpick_index_evictions", "Entries dropped to save memory.", fleet.index.dropped)
         queue, saturation = self.picker.admission.queue, self.picker.placement.saturation()
         yield GaugeMetricFamily(
             "kvpick_pool_saturation", "From 1 up, engines have more than they can begin.", saturation
@@ -73,6 +74,9 @@ class State(Collector):
             "failing": self.checks.failing_for(endpoint.address),
             "block_size": cache.block_size,
             "history_blocks": len(cache.history),
+            "orphan_blocks": cache.blocks.orphans,
+            "event_errors": endpoint.facts.garbled,
+            "asleep": endpoint.facts.asleep,
             "events_connected": endpoint.facts.publishes,
             "models": sorted(endpoint.facts.models | endpoint.facts.adapters),
         }

@@ -34,7 +34,7 @@ def _option(field: "dataclasses.Field[Any]") -> click.Option:
         extra = {"type": click.BOOL, "is_flag": False, "flag_value": True}
     else:
         extra = {"type": click.Choice(kind, case_sensitive=False) if isinstance(kind, tuple) else _Parsed(kind)}
-    meaning = field.metadata["help"]
+    meaning = field.metadata["help"] + (f" One of {', '.join(kind)}." if isinstance(kind, tuple) else "")
     if shown not in (None, ()):
         meaning += f" Default: {str(shown).lower() if kind is bool else shown}."
     return click.Option(

@@ -43,8 +43,8 @@ class StaticPool:
 
     async def start(self) -> None:
         """A mistake at start-up stops the picker. A later one leaves the pool as it was."""
-        self._on_members(await self._members())
-        self._checks.report("membership", None)
+        self._on_members(members := await self._members())
+        self._checks.report("membership", None if members else f"{self._settings.endpoints_file} lists no endpoint.")
 
     async def run(self) -> None:
         while True:

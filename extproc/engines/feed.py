@@ -39,6 +39,7 @@ class Feed:
 
     def garbled(self, events: int) -> None:
         self._metrics.event_errors.inc(events)
+        self._endpoint.facts.garbled += events
         self._endpoint.facts.garbled_at = self._fleet.clock()
 
     async def release(self) -> None:

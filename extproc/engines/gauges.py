@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 _WANTED = re.compile(
     r"\n(?:process_(start_time_seconds)|vllm:(cache_config_info|prefix_cache_(?:queries|hits)_total"
-    r"|external_prefix_cache_hits_total|num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|lora_requests_info)"
-    r"|sglang[:_](cache_config_info|page_size|num_pages|max_total_num_tokens|(?:prompt|cached)_tokens_total"
+    r"|external_prefix_cache_hits_total|num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|lora_requests_info"
+    r"|generation_tokens_total|engine_sleep_state)"
+    r"|sglang[:_](cache_config_info|page_size|num_pages|max_total_num_tokens|(?:prompt|cached|generation)_tokens_total"
     r"|num_(?:running|queue)_reqs|token_usage))(\{[^\n]{0,16384}\})? +(\S{1,40})"
 )
 _LABEL = re.compile(r'\b(\w{1,64})="([^"]*)"')
@@ -34,6 +35,9 @@ class Gauges:
     usage: float | None = None  # The share of the cache that running requests hold.
     max_adapters: int | None = None
     active_adapters: frozenset[str] = frozenset()
+    generated: float | None = None  # Output tokens, ever.
+    asleep: bool = False
+    emptied: bool = False  # It sleeps so deeply that it has given up its cache.
 
 
 def parse(page: str) -> Gauges:
@@ -58,6 +62,9 @@ def parse(page: str) -> Gauges:
     pages = (most("max_total_num_tokens") or 0) / size if size else None
     hit = total("prefix_cache_hits_total", "cached_tokens_total")
     names = ",".join(adapters.get(f"{state}_lora_adapters", "") for state in ("running", "waiting"))
+    states = [(dict(_LABEL.findall(labels)), value) for labels, value in samples.get("engine_sleep_state", ())]
+    now = {labels.get("sleep_state") for labels, value in states if value}
+    asleep = "awake" not in now and any(labels.get("sleep_state") == "awake" for labels, _ in states)
     return Gauges(
         started=most("start_time_seconds"),
         block_size=size,
@@ -70,6 +77,9 @@ def parse(page: str) -> Gauges:
         usage=most("kv_cache_usage_perc", "gpu_cache_usage_perc", "token_usage"),
         max_adapters=_count(adapters.get("max_lora")),
         active_adapters=frozenset(filter(None, map(str.strip, names.split(",")))),
+        generated=total("generation_tokens_total"),
+        asleep=asleep,
+        emptied=asleep and bool(now & {"weights_offloaded", "discard_all"}),
     )
 
 

@@ -21,6 +21,7 @@ from extproc.values import Endpoint
 _SCRAPE_SECONDS = 1.0
 _SCRAPES_PER_SURVEY = 10
 _SCRAPES_IN_HIT_RATE = 30
+_SCRAPES_UNTIL_FROZEN = 10
 
 
 class Watcher:
@@ -41,6 +42,7 @@ class Watcher:
         self._gauges = gauges.Gauges()
         self._hits = RecentRatio(_SCRAPES_IN_HIT_RATE)
         self._refused = False
+        self._unchanged = 0  # Equal readings in a row, with no request of ours there.
         if endpoint.member.events_port:
             self._listen()
         self._tasks = [keep_running(self.follower.run, "events"), keep_running(self._poll, "scrape")]
@@ -69,6 +71,7 @@ class Watcher:
             if error.refused:
                 self._refused = True
                 self._fleet.failures.failed(self._endpoint)
+            self._fleet.sleeps(self._endpoint, False)
             return
         if self._refused:
             self._refused = False
@@ -79,7 +82,12 @@ class Watcher:
             self.follower.running_since(seen.started)
         if seen.block_size and seen.blocks:
             self._fleet.describe(self._endpoint, seen.block_size, seen.blocks)
-        if seen.running is not None or seen.waiting is not None:
+        self._fleet.sleeps(self._endpoint, seen.asleep, seen.emptied)
+        self._unchanged = self._unchanged + 1 if seen == before and not self._fleet.ledger[self._endpoint].peak else 0
+        if self._unchanged >= _SCRAPES_UNTIL_FROZEN:
+            # Gauges can freeze when every request is cancelled, and only a new request would refresh them.
+            self._fleet.observe(self._endpoint, 0, 0, None)
+        elif seen.running is not None or seen.waiting is not None:
             self._fleet.observe(self._endpoint, seen.running or 0, seen.waiting or 0, seen.usage)
         facts.max_adapters, facts.active_adapters = seen.max_adapters, seen.active_adapters
         adapters.note_use(facts, *seen.active_adapters)

@@ -13,6 +13,10 @@ from extproc.prompts.errors import invalid
 from extproc.prompts.model import Model
 from extproc.prompts.query import Query
 
+# An engine's validation takes a boolean that is written as text.
+_BOOLEANS = ("add_generation_prompt", "continue_final_message", "add_special_tokens", "echo")
+_TRUE = ("1", "on", "t", "true", "y", "yes")
+
 
 @dataclass(frozen=True, slots=True)
 class Api:
@@ -22,7 +26,8 @@ class Api:
 
     def read(self, body: Json, model: Model | None) -> Query:
         with well_formed():
-            return self.convert(body, model)
+            spelled = {name: body[name].lower() in _TRUE for name in _BOOLEANS if isinstance(body.get(name), str)}
+            return self.convert(body | spelled if spelled else body, model)
 
 
 def find_api(path: str) -> Api | None:

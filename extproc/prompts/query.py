@@ -24,10 +24,10 @@ class Query:
 
     @classmethod
     def of_prompts(cls, options: Json, given: Any, items: Sequence[tuple[int, str]] = ()) -> Self:
-        prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        prompts = [given] if isinstance(given, str) or isinstance(given[0], int | float) else given
         if not isinstance(prompts, list):
             raise invalid("the prompt is not a text, token ids or a list of them")
-        if len(prompts) > limits.PROMPTS or len(prompts) * len(items) > limits.PROMPTS:
+        if len(prompts) > limits.PROMPTS or len(prompts) * len(items) > limits.MEDIA_ITEMS:
             raise limits.too_large("prompts or media items")
         if all(isinstance(each, str) and each for each in prompts):
             if sum(map(len, prompts)) > limits.CHARACTERS:
@@ -54,7 +54,10 @@ class Query:
 
     def has_media(self) -> bool:
         contents = (message.get("content") for message in self.options["messages"]) if self.is_chat else ()
-        return bool(self.items) or any(media.is_media(p) for each in contents if isinstance(each, list) for p in each)
+        count = sum(media.is_media(part) for each in contents if isinstance(each, list) for part in each)
+        if count > limits.MEDIA_ITEMS:
+            raise limits.too_large("media items")
+        return bool(self.items or count)
 
     def prompt(self, source: TokenSource, sequences: Sequence[Tokens], exact: bool = True) -> Prompt:
         options = self.options
@@ -135,7 +138,16 @@ class Query:
 def as_ids(values: Any) -> Tokens:
     if not isinstance(values, list) or not values:
         raise invalid("a prompt is empty, or texts and token ids are mixed")
-    ids = np.frombuffer(array("I", values), np.uint32)
+    try:
+        ids = np.frombuffer(array("I", values), np.uint32)
+    except TypeError:  # An engine's validation also takes 12.0 and "12".
+        ids = np.frombuffer(array("I", map(_whole, values)), np.uint32)
     if ids.max() >= media.FIRST_STAND_IN:
         raise invalid("a token id is out of range")
     return ids
+
+
+def _whole(value: Any) -> int:
+    if not (number := float(value)).is_integer():
+        raise ValueError("a token id is not a whole number")
+    return int(number)

@@ -35,6 +35,7 @@ class Eligibility:
         for mask in self._serving.values():
             mask[unlisted] = True
         self._serving = {name: mask for name, mask in self._serving.items() if mask.sum() < len(pool)}
+        self._asleep = [endpoint.slot for endpoint in pool if endpoint.facts.asleep]
         self._shortest = self._context.min(initial=np.inf)
         self._all_decode = self._decodes.sum() == len(pool)
         self.disaggregated = bool(self._prefills.any())
@@ -59,13 +60,15 @@ class Eligibility:
     def prefillers(self, model: str | None, longest: int) -> Slots:
         slots = np.flatnonzero(self._prefills)
         # With none that works, the decoding endpoint does better to prefill for itself.
-        return self._preferred(np.setdiff1d(slots, self._failures.benched()), model, longest, None)
+        return self._preferred(np.setdiff1d(slots, self._failures.benched() + self._asleep), model, longest, None)
 
     def _preferred(self, slots: Slots, model: str | None, longest: int, why_not: dict[int, str] | None) -> Slots:
         if model in self._serving and len(kept := slots[self._serving[model][slots]]):
             slots = _narrow(slots, kept, "it does not serve this model", why_not)
         if longest >= self._shortest and len(kept := slots[self._context[slots] > longest]):
             slots = _narrow(slots, kept, "its context is too short", why_not)
+        if self._asleep and len(kept := np.setdiff1d(slots, self._asleep)):
+            slots = _narrow(slots, kept, "it is asleep", why_not)
         return _narrow(slots, self._failures.usable(slots), "it has been failing", why_not)
 
 

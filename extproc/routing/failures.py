@@ -71,3 +71,8 @@ class Failures:
 
     def forget(self, endpoint: Endpoint) -> None:
         self._records.pop(endpoint, None)
+
+    def remove(self, endpoint: Endpoint) -> None:
+        """What only an endpoint that left would accept is no fault of those that remain."""
+        self.forget(endpoint)
+        self._served = {kind: served for kind, served in self._served.items() if served[0] is not endpoint}

@@ -19,7 +19,17 @@ LABEL_VALUES = {
         "evicted",
     ),
     "fallbacks": (
-        *("other-path", "invalid-body", "too-large", "slow-body", "buffer-full", "deadline", "error", "no-tokenizer"),
+        *(
+            "other-path",
+            "invalid-body",
+            "too-large",
+            "stored-history",
+            "slow-body",
+            "buffer-full",
+            "deadline",
+            "error",
+            "no-tokenizer",
+        ),
         *(
             "no-template",
             "request-template",

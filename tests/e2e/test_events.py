@@ -132,3 +132,16 @@ async def test_two_engines_on_one_host_never_share_an_event_port(rig):
 
     await until(both_deaf)
     assert await held(picker, b, [await warm(rig, a)]) == [False]
+
+
+async def test_a_dead_publisher_is_found_by_tcp_keepalives_and_never_by_heartbeats(rig):
+    context = sockets.new_context()
+    rig.callback(context.destroy, 0)
+    publisher = context.socket(zmq.PUB)
+    port = publisher.bind_to_random_port("tcp://127.0.0.1")
+    subscription = sockets.Subscription(context, f"127.0.0.1:{port}", lambda: None)
+    rig.callback(subscription.close)
+    ours = subscription._socket
+    assert (ours.tcp_keepalive, ours.heartbeat_ivl) == (1, 0)
+    assert min(ours.tcp_keepalive_idle, ours.tcp_keepalive_intvl, ours.tcp_keepalive_cnt) > 0
+    assert ours.tcp_keepalive_idle + ours.tcp_keepalive_intvl * ours.tcp_keepalive_cnt <= 60

@@ -42,7 +42,7 @@ async def test_bodies_past_each_limit_fall_back_under_a_cap_on_memory_and_time(r
         (COMPLETIONS, completion("\u00e9" * 3_000_000), {"too-large", "deadline"}),
         (CHAT, turns(1500, "a" * 20_000), {"too-large"}),
         (CHAT, turns(20_000)[:-1] + square, {"template-limit", "engine-unavailable", "deadline"}),
-        (CHAT, chat([image] * 200_000), {"too-large", "deadline"}),
+        (CHAT, chat([image] * 200_000), {"too-large"}),
     ]
     for number, (path, body, reasons) in enumerate(cases):
         before = cpu_seconds(picker.process.pid)

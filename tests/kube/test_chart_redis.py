@@ -2,9 +2,11 @@
 
 import asyncio
 
+import yaml
+
 from tests.support import free_port, program, until
-from tests.support.chart import install, installed_container, installed_picker
-from tests.support.command import serve
+from tests.support.chart import CHART, install, installed_container, installed_picker
+from tests.support.command import run, serve
 
 
 async def test_two_replicas_meet_through_the_bundled_server_and_its_secrets_survive_an_upgrade(
@@ -49,3 +51,13 @@ async def test_existing_secrets_and_an_external_url_replace_what_is_bundled(name
 
     await install(namespace, "r", "--set=redis.enabled=false")
     assert not set(names) & (await installed_picker(namespace, "r"))[1].keys()
+
+
+async def test_by_default_only_the_pickers_may_reach_the_bundled_server():
+    status, out, errors = await run(program("helm"), "template", "r", CHART)
+    assert status == 0, errors
+    specs = {(each["kind"], each["metadata"]["name"]): each.get("spec") for each in yaml.safe_load_all(out) if each}
+    policy = specs["NetworkPolicy", "r-kvpick-redis"]
+    picker, server = (specs["Deployment", name]["selector"] for name in ("r-kvpick", "r-kvpick-redis"))
+    assert policy["podSelector"] == server != picker
+    assert policy["ingress"] == [{"ports": [{"port": 6379}], "from": [{"podSelector": picker}]}]

@@ -17,7 +17,8 @@ sglang:cached_tokens_total{model_name="m",cache_source="host"} 100.0
 
 
 def test_the_recorded_vllm_pages():
-    assert parse((RECORDINGS / "metrics.txt").read_text()) == Gauges(1798177251.11, 32, 128, True, 15958, 4928, 0, 0, 0)
+    plain = parse((RECORDINGS / "metrics.txt").read_text())
+    assert plain == Gauges(1798177251.11, 32, 128, True, 15958, 4928, 0, 0, 0, generated=173)
     adapters = parse((RECORDINGS / "metrics-lora.txt").read_text())
     assert (adapters.max_adapters, adapters.active_adapters) == (1, set())
 

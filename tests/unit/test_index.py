@@ -5,6 +5,7 @@ import random
 import pytest
 
 from extproc.index.events import Lost, decode
+from extproc.index.table import Table
 from extproc.values import Member, Request
 from tests.support import recorded
 from tests.support.fleets import Bench, hashes_of, ids, payload, removed, stored
@@ -207,3 +208,45 @@ async def test_an_empty_removal_is_harmless_and_a_clear_forgets_the_cache_group(
     bench.feed(0, stored(ids(16), group_idx=1))
     bench.feed(0, removed([], group_idx=1), {"type": "AllBlocksCleared"}, stored(tokens))
     assert await bench.cached(tokens) == [32]
+
+
+async def test_one_pool_may_mix_every_encoding_of_an_event():
+    bench, tokens = Bench(4), ids(33)
+    bench.feed(0, ["BlockStored", [1, 2], None, tokens[:32], 16])
+    bench.feed(1, stored(tokens, [-1, -2], a_later_field=[1]))
+    bench.feed(2, stored(tokens, [b"a" * 32, b"b" * 32]))
+    bench.feed(3, stored([[token, token + 1] for token in tokens], [1, 2]))
+    assert await bench.cached(tokens) == [32] * 4
+    for number, last in enumerate([2, -2, b"b" * 32, 2]):
+        bench.feed(number, removed([last]) if number == 0 else ["BlockRemoved", [last]])
+    assert await bench.cached(tokens) == [16] * 4
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_sparse_group_that_does_not_name_its_kind_is_known_by_its_token_count(order):
+    bench, tokens = Bench(1), ids(81)
+    sparse = stored(tokens, group_idx=0) | {"block_hashes": hashes_of(tokens)[-1:]}
+    bench.feed(0, *[stored(tokens, group_idx=1), sparse][::order], removed(hashes_of(tokens)[-1:], group_idx=0))
+    assert await bench.cached(tokens) == [80]
+
+
+async def test_a_clear_empties_every_tier_of_its_own_endpoint():
+    bench, tokens = Bench(2), ids(33)
+    for number in range(2):
+        bench.feed(number, *(stored(tokens, medium=medium) for medium in ("GPU", "CPU", "STORAGE")))
+    bench.feed(0, {"type": "AllBlocksCleared"})
+    assert await bench.expected(tokens) == [0, 32]
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+def test_clearing_an_endpoint_touches_only_its_own_entries(monkeypatch, leaves):
+    bench, touched, read, items = Bench(2), [], Table.read, Table.items
+    bench.feed(0, stored(ids(160)))
+    bench.feed(1, stored(ids(80_000), list(range(5000))))
+    monkeypatch.setattr(Table, "read", lambda table, keys: touched.append(len(keys)) or read(table, keys))
+    monkeypatch.setattr(Table, "items", lambda table: touched.append(len(table)) or items(table))
+    if leaves:
+        bench.fleet.update([bench.endpoints[1].member])
+    else:
+        bench.feed(0, {"type": "AllBlocksCleared"})
+    assert 10 <= sum(touched) < 100

@@ -3,9 +3,11 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from unittest.mock import Mock
 
 import pytest
 
+from extproc.engines.finder import ModelFinder
 from extproc.prompts import apis
 from extproc.prompts.errors import LoadError
 from extproc.prompts.model import Model
@@ -17,6 +19,7 @@ from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Request
 from tests.support import RECORDINGS, SMOL, recorded
+from tests.support.fleets import Bench
 
 CASES = [case for name in ("cases", "models", "agents") for case in recorded(f"tokenize-{name}.jsonl")]
 
@@ -153,3 +156,33 @@ async def test_a_late_system_message_moves_to_the_front_if_the_template_refuses_
     model = Model(str(RECORDINGS / "tiny-bos"), strict)
     prompt, _ = await read(model, "/v1/messages", {"system": "early", "messages": turns})
     assert prompt.sequences[0].tolist() == model.encoder.encode("earlylate|u|").tolist()
+
+
+async def test_a_tokenizer_that_cannot_be_had_is_tried_once_and_off_the_loop():
+    bench, local, threads = Bench(1), Local(), []
+    bench.endpoints[0].facts.root = "alias"
+
+    def load(_):
+        threads.append(threading.current_thread())
+        raise LoadError("the hub is out of reach")
+
+    finder, reader = ModelFinder(bench.fleet, local, load, Checks()), PromptReader(local, None, Metrics(), Checks())
+    for _ in range(3):
+        await finder._look()
+        prompt = await reader.read(Request("/v1/completions", b'{"model": "alias", "prompt": "Hi"}'))
+        assert (prompt.source, prompt.fallback) == ("approximate", "no-tokenizer")
+    assert len(threads) == 1
+    assert threads[0] is not threading.current_thread()
+    assert "--tokenizer" in local.lack
+
+
+async def test_an_error_that_quotes_the_prompt_is_logged_without_it(smol, monkeypatch):
+    def parse(body):
+        raise RuntimeError(body)
+
+    monkeypatch.setattr(apis, "parse", parse)
+    monkeypatch.setattr("extproc.prompts.reader.log", log := Mock())
+    assert (await read(smol, "/v1/completions", {"prompt": [31337, 42424]}))[0].fallback == "error"
+    assert "RuntimeError" in str(log.mock_calls)
+    assert "31337" not in str(log.mock_calls)
+    assert not log.exception.called

@@ -1,0 +1,59 @@
+"""The loop around one gRPC stream, with queues in place of the stream."""
+
+import asyncio
+import tracemalloc
+
+import pytest
+
+from extproc.gateway.exchange import Buffer, Rules
+from extproc.gateway.processor import Processor
+from extproc.gateway.wire import ProcessingRequest
+from tests.support import until
+from tests.support.fleets import Bench
+
+ROOM = 2**20
+
+
+class Call:
+    def __init__(self):
+        self.bench, self.buffer, self.sizes, self._inbox = Bench(1), Buffer(ROOM), [], asyncio.Queue()
+        self.read = self._inbox.get
+        processor = Processor(self.bench.picker, Rules(ROOM), self.buffer, self.bench.metrics, None)
+        self.task = asyncio.create_task(processor._process(None, self))
+
+    def send(self, **fields):
+        self._inbox.put_nowait(ProcessingRequest(**fields))
+
+    async def write(self, reply):
+        if reply.HasField("response_body"):
+            self.sizes.append(len(reply.response_body.response.body_mutation.streamed_response.body))
+
+
+@pytest.mark.parametrize("routed", [True, False])
+async def test_a_cancelled_stream_frees_all_that_it_held_and_stays_cancelled(routed):
+    others, call = asyncio.all_tasks(), Call()
+    call.send(request_headers={})
+    call.send(request_body={"body": bytes(1000), "end_of_stream": routed})
+    await until(lambda: call.bench.load(0)[0] if routed else call.buffer.free < ROOM)
+    call.task.cancel()
+    await asyncio.wait([call.task])
+    assert call.task.cancelled()
+    assert (call.bench.load(0), call.buffer.free) == ([0, 0, 0], ROOM)
+    await until(lambda: asyncio.all_tasks() <= others, 5)
+
+
+async def test_a_huge_response_goes_back_in_small_pieces_and_none_is_kept():
+    call, chunk = Call(), 5 * 2**20
+    call.send(request_headers={"end_of_stream": True})
+    tracemalloc.start()
+    try:
+        for _ in range(9):
+            call.send(response_body={"body": bytes(chunk)})
+        call.send(response_body={"body": b"."})
+        await until(lambda: sum(call.sizes) == 9 * chunk + 1)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        call.task.cancel()
+    assert max(call.sizes) < 64_000
+    assert held < chunk
