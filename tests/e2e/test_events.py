@@ -66,8 +66,12 @@ async def test_a_restarted_engine_starts_empty_even_while_it_is_idle(rig, replay
     old = await warm(rig, engine)
     await picker.settled(engine)
     await engine.restart()
-    await picker.settled(engine)
-    assert await held(picker, engine, [old], "expected_tokens") == [False]
+
+    async def forgotten():
+        # The sequence is reset a moment before the index is, so it is no sign to wait for.
+        return await held(picker, engine, [old], "expected_tokens") == [False]
+
+    await until(forgotten)
     await engine.wait_for_subscribers()
     new = await warm(rig, engine)
     await picker.settled(engine)
