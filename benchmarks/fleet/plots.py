@@ -10,7 +10,7 @@ from benchmarks.fleet.baselines import BASELINES
 from benchmarks.fleet.comparison import Comparison
 from benchmarks.fleet.simulation import OURS
 
-_LOADS = (0.5, 0.7, 0.9, 1.0)
+_LOADS = (0.5, 0.7, 0.9)
 _COLORS = ("#bbbbbb", "#777777", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#0050a0")
 _POLICIES = dict(zip((*BASELINES, *OURS), _COLORS, strict=True))
 
@@ -28,6 +28,7 @@ def latency(comparison: Comparison, directory: Path) -> None:
     axes.set(xlabel=f"Load, as a share of {comparison.saturation:.1f} requests/s", yscale="log")
     axes.set(ylabel="Mean time to first token, s")
     axes.set_xticks(_LOADS, [f"{load:.0%}" for load in _LOADS])
+    axes.locator_params(axis="y", subs=(1, 2, 5))
     axes.yaxis.set_major_formatter("{x:g}")
     _save(axes, directory / f"routing-{workload.name}.svg")
 
