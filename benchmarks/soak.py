@@ -60,9 +60,12 @@ class Soak:
                 return "correct" if self._correct(body, await response.read()) else "CORRUPTED"
         except TimeoutError:
             return "cancelled" if patience < 60 else "TIMED OUT"
-        except aiohttp.ClientError:
+        except aiohttp.ClientError as error:
             endpoint = report.partition(";")[0].removeprefix("endpoint=")
-            return "failed on a killed engine" if began <= self.down.get(endpoint, -math.inf) else "FAILED"
+            if (since := began - self.down.get(endpoint, -math.inf)) <= 0:
+                return "failed on a killed engine"
+            print(f"{error}, from {report!r}, begun {since:.3f} s after that engine was last down", flush=True)
+            return "FAILED"
 
     def _correct(self, body: dict, raw: bytes) -> bool:
         model = self._model

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import functools
-import gc
+import math
 import secrets
-import signal
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +15,6 @@ from extproc import doctor
 from extproc.admin.server import Admin
 from extproc.admin.state import State
 from extproc.cluster.static import StaticPool
-from extproc.engines.examination import eventually
 from extproc.engines.finder import ModelFinder
 from extproc.engines.roster import Engines
 from extproc.fleet import Fleet
@@ -32,9 +30,9 @@ from extproc.prompts.sources import Local
 from extproc.prompts.template import ChatTemplate
 from extproc.selfcheck import SelfCheck
 from extproc.settings import Settings, SettingsError, read_file
-from extproc.telemetry.checks import Checks, Finding
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.telemetry.tasks import keep_running
+from extproc.telemetry.tasks import eventually, keep_running
 from extproc.telemetry.traces import Traces
 from extproc.values import Member
 
@@ -46,7 +44,6 @@ _MAINTAIN_SECONDS = 1.0
 _DRAIN_DELAY_SECONDS = 5.0
 _SNAPSHOT_PATIENCE = 4.0
 _LIST_PATIENCE = 30.0
-_GC_ALLOCATIONS = 10_000  # At Python's 700, one pass over a few hundred streams sets off collections that free nothing.
 
 
 class App:
@@ -97,7 +94,7 @@ class App:
         self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
         stack.push_async_callback(self._engines.close)
         picker = self.picker = Picker(settings, self.fleet, await self._read_prompts(), self.metrics)
-        self._keep_running(picker.release_held, "admission")
+        self._keep_running(picker.holding.run, "admission")
         self.state = State(self.fleet, picker, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
         await self._follow_pool()
         if not self._only_watching:
@@ -142,9 +139,12 @@ class App:
         self._pool = f"{operator.api.namespace}/{settings.pool_name}"
         self._share()
         self._keep_running(operator.run, "membership")
-        if settings.prefix_index and not self._only_watching:
+        if settings.prefix_index:
             writer = StatusWriter(operator.api, settings.prefix_index, self.state.json, self.checks)
-            self._keep_running(writer.run, "status")
+            if self._only_watching:
+                await writer.step(rehearse=True)
+            else:
+                self._keep_running(writer.run, "status")
 
     def _share(self) -> None:
         if self.settings.redis_url and not self._only_watching:
@@ -203,53 +203,10 @@ class App:
 
     async def _become_ready(self) -> None:
         """Once ready, always ready until the drain: trouble later on is for the checks, and must not stop traffic."""
-        while not self.fleet.pool.known:
-            await asyncio.sleep(0.02)
-        deadline = time.monotonic() + _SNAPSHOT_PATIENCE
-        while not self._engines.loaded and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
+        await eventually(lambda: self.fleet.pool.known, math.inf)
+        await eventually(lambda: self._engines.loaded, _SNAPSHOT_PATIENCE)
         await self._set_ready(not self._draining)
 
     async def _set_ready(self, ready: bool) -> None:
         self._ready = ready
         await self.gateway.health.set_ready(ready)
-
-
-async def diagnose(settings: Settings) -> dict[str, Any]:
-    """Examine a set-up that no picker need be serving yet."""
-    try:
-        async with App(settings, only_watching=True) as app:
-            return await app.examine()
-    except SettingsError as error:
-        return doctor.report([(Finding("settings", "failure", str(error)), "")])
-
-
-async def serve(settings: Settings) -> None:
-    """Run until SIGTERM or SIGINT, then drain. A second signal ends the drain."""
-    async with App(settings) as app:
-        signals: asyncio.Queue[None] = asyncio.Queue()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-        gc.freeze()  # What was loaded at start-up never becomes garbage, and need not slow each collection.
-        gc.set_threshold(_GC_ALLOCATIONS)
-        log.info(
-            "serving",
-            grpc_port=app.gateway.port,
-            grpc_health_port=app.gateway.health_port,
-            metrics_port=app.admin.metrics_port,
-            admin_port=app.admin.port,
-            proxy_port=settings.proxy_port,
-        )
-        await _first(signals.get(), *([app.envoy.process.wait()] if app.envoy else []))
-        if app.envoy and app.envoy.process.returncode is not None:
-            raise SettingsError(f"Envoy exited with status {app.envoy.process.returncode}")
-        log.info("draining")
-        await _first(app.drain(), signals.get())
-
-
-async def _first(*waits: Awaitable[object]) -> None:
-    done, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    for task in done:
-        task.result()

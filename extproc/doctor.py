@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from extproc.engines.examination import eventually
 from extproc.engines.roster import Engines
 from extproc.fleet import Fleet
 from extproc.prompts.sources import Local
 from extproc.settings import Settings, SettingsError
 from extproc.telemetry.checks import Checks, Finding
+from extproc.telemetry.tasks import eventually
 from extproc.values import Endpoint
 
 _AT_ONCE = 32
-_LOADING_SECONDS = 120.0
+_NAMING_SECONDS, _LOADING_SECONDS = 4.0, 120.0
 _ORDER = (
     "settings",
     "membership",
@@ -34,14 +34,19 @@ async def examine(
     settings: Settings, pool: str, fleet: Fleet, engines: Engines, local: Local, checks: Checks
 ) -> dict[str, Any]:
     endpoints, turns = list(fleet.pool), asyncio.Semaphore(_AT_ONCE)
-    if not settings.tokenizer and await eventually(lambda: any(each.facts.root for each in endpoints) or not endpoints):
+    if not settings.tokenizer and await eventually(
+        lambda: any(each.facts.root for each in endpoints) or not endpoints, _NAMING_SECONDS
+    ):
         await eventually(lambda: local.model or local.given_up or not endpoints, _LOADING_SECONDS)
 
     async def visit(endpoint: Endpoint) -> list[tuple[Finding, str]]:
         async with turns:
             if endpoint not in fleet.pool:
                 return []
-            return [(finding, endpoint.address) async for finding in engines.examination(endpoint).run(local.model)]
+            findings = engines.examination(endpoint).run(
+                local.model, "event-ports" in checks.failing_for(endpoint.address)
+            )
+            return [(finding, endpoint.address) async for finding in findings]
 
     found = [each for visited in await asyncio.gather(*map(visit, endpoints)) for each in visited]
     if settings.redis_url:

@@ -3,16 +3,23 @@
 from extproc.placement import Placement
 from extproc.routing.job import Choice
 from extproc.routing.ledger import Outcome
+from extproc.routing.pool import Pool
+from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Route
 
+PREFILLER = "x-prefiller-host-port"
+_RUNNER_UP_SCORE = 0.999  # At most, so that a gateway that chooses for itself keeps a session at home.
+
 
 class Pick:
-    def __init__(
-        self, choice: Choice, prefill: Choice | None, route: Route, placement: Placement, metrics: Metrics
-    ) -> None:
-        self.route, self._placement, self._fleet, self._metrics = route, placement, placement.fleet, metrics
-        job = self._job = choice.job
+    def __init__(self, choice: Choice, placement: Placement, settings: Settings, metrics: Metrics) -> None:
+        self._placement, self._fleet, self._metrics = placement, placement.fleet, metrics
+        job, prefill = choice.job, choice.prefill
+        self._job, self.route = job, _route(choice, self._fleet.pool, settings)
+        for chosen in filter(None, (choice, prefill)):
+            self._fleet.chooser.picked(chosen.costs, chosen.position)
+        metrics.picked(self.route)
         self.booking = placement.book(choice.endpoint, job, choice.overlap, prefilled=prefill is not None)
         self.prefill = placement.book(prefill.endpoint, job, prefill.overlap, home=False) if prefill else None
         # Equal for requests that every endpoint should accept or refuse alike.
@@ -61,3 +68,20 @@ class Pick:
     def _succeeded(self) -> None:
         if self.booking.endpoint in self._fleet.pool:
             self._fleet.failures.succeeded(self.booking.endpoint, self._kind)
+
+
+def _route(choice: Choice, pool: Pool, settings: Settings) -> Route:
+    costs, prompt, slot = choice.costs, choice.job.prompt, choice.endpoint.slot
+    route = Route([choice.endpoint.address], tokens=prompt.length, token_source=prompt.source)
+    route.cached_tokens = int(sum(choice.overlap.cached[:, slot].tolist()))
+    route.expected_tokens = int(sum(choice.overlap.expected[:, slot].tolist()))
+    if choice.prefill:
+        route.headers[PREFILLER] = choice.prefill.endpoint.address
+    if settings.fallback_endpoints:
+        runners_up = [each for each in costs.slots[costs.total.argsort()].tolist() if each != slot]
+        route.addresses += [pool[each].address for each in runners_up[: settings.fallback_endpoints]]
+    if settings.emit_endpoint_scores:
+        scores = (costs.total[choice.position] / costs.total).clip(max=_RUNNER_UP_SCORE).tolist()
+        route.scores = {pool[each].address: score for each, score in zip(costs.slots.tolist(), scores, strict=True)}
+        route.scores[choice.endpoint.address] = 1.0
+    return route

@@ -82,7 +82,6 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     subset: frozenset[str] | None = None
     patience: float | None = None  # Seconds until the gateway gives up on our answer, where it has a limit.
-    rewritten: bool = False
     unread: str | None = None  # Why the body, or the part of it that has come, is not to be tokenized.
 
 
@@ -115,6 +114,7 @@ class Prompt:
     salt: str | None = None
     reads_cache: bool = True
     exact: bool = True  # Whether these are the engine's own ids from end to end.
+    output: int = 0  # The most tokens that it asks for, if it says.
     fallback: str | None = None  # Why the source is approximate or none.
 
 

@@ -30,7 +30,7 @@ async def explain(picker: Picker, request: Request) -> dict[str, Any]:
         for at, slot in enumerate(choice.costs.slots.tolist()):
             rows[slot]["cost"] = float(choice.costs.total[at])
             rows[slot]["terms"] = {name: float(getattr(choice.costs, name)[at]) for name in TERMS}
-    prefill, prompt = choice and picker.prefiller(choice), job.prompt
+    prefill, prompt = choice and choice.prefill, job.prompt
     return {
         "picked": choice and choice.endpoint.address,
         "prefiller": prefill and prefill.endpoint.address,

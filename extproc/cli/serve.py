@@ -18,8 +18,8 @@ def serve(**values: Any) -> None:
 
     import uvloop
 
-    from extproc import app
+    from extproc import process
     from extproc.telemetry import logs
 
     logs.configure(settings.zap_encoder, settings.log_level)
-    uvloop.run(app.serve(settings))
+    uvloop.run(process.serve(settings))

@@ -65,9 +65,10 @@ class Api:
     async def get(self, kind: Kind, name: str) -> Json:
         return await self._call("get", kind, self._custom.get_namespaced_custom_object, *self._path(kind), name)
 
-    async def replace_status(self, kind: Kind, body: Json) -> Json:
+    async def replace_status(self, kind: Kind, body: Json, rehearse: bool) -> Json:
         method, name = self._custom.replace_namespaced_custom_object_status, body["metadata"]["name"]
-        return await self._call("update the status of", kind, method, *self._path(kind), name, body)
+        options = {"dry_run": "All"} if rehearse else {}
+        return await self._call("update the status of", kind, method, *self._path(kind), name, body, **options)
 
     async def require(self, verb: str, kind: Kind) -> None:
         """Raise if we lack this permission."""

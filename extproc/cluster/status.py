@@ -29,14 +29,14 @@ class StatusWriter:
             await self.step()
             await asyncio.sleep(INTERVAL_SECONDS)
 
-    async def step(self) -> None:
+    async def step(self, rehearse: bool = False) -> None:
         problem = None
         try:
             found = await self._api.get(PREFIX_INDEXES, self._name)
             version, old = found["metadata"]["resourceVersion"], found.get("status") or {}
             self._version, self._unchanged = version, self._unchanged + 1 if version == self._version else 0
-            if old.get("writer") in (None, self._identity) or self._unchanged >= _TAKE_OVER_AFTER:
-                await self._api.replace_status(PREFIX_INDEXES, found | {"status": self._status(old)})
+            if rehearse or old.get("writer") in (None, self._identity) or self._unchanged >= _TAKE_OVER_AFTER:
+                await self._api.replace_status(PREFIX_INDEXES, found | {"status": self._status(old)}, rehearse)
         except ApiError as error:
             if error.status == 404:
                 problem = f"There is no PrefixIndex {self._name} to report to. Create it, or drop --prefix-index."

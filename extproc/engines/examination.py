@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from extproc.prompts.audit import PROBE_TEXT
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.model import Model
 from extproc.telemetry.checks import Finding
+from extproc.telemetry.tasks import eventually
 from extproc.values import Endpoint, Prompt
 
 PATIENCE_SECONDS = 4.0
@@ -40,29 +41,32 @@ class Examination:
         self._endpoint, self._fleet, self._client, self._ports, self._context = endpoint, fleet, client, ports, context
         self._renderer = EngineRenderer(fleet, client, only=endpoint)
 
-    async def run(self, model: Model | None) -> AsyncIterator[Finding]:
+    async def run(self, model: Model | None, port_contested: bool) -> AsyncIterator[Finding]:
         yield (http := await self._http())
         if http.level == "failure":
             return
+        seen, cause = gauges.Gauges(), "/metrics shows no load"
         try:
             seen = gauges.parse((await self._client.fetch(self._endpoint, "/metrics")).decode(errors="replace"))
-        except EngineError:
-            seen = gauges.Gauges()
+        except EngineError as error:
+            cause = str(error)
         if seen.running is None:
-            remedy = "Drop vLLM's --disable-log-stats, or start SGLang with --enable-metrics."
-            yield Finding(
-                "metrics", "warning", f"/metrics shows no load, so traffic that bypasses us is unseen. {remedy}"
-            )
+            remedy = "vLLM must run without --disable-log-stats, and SGLang with --enable-metrics."
+            yield Finding("metrics", "warning", f"{cause}, so traffic that bypasses us is unseen. {remedy}")
         if seen.prefix_caching is False:
             yield Finding("prefix-caching", "failure", "It is off. Start the engine with --enable-prefix-caching.")
-        else:
+        elif not port_contested:
             if seen.prefix_caching:
                 yield Finding("prefix-caching", "ok", "It is on.")
             yield (events := await self._events(seen.block_size or self._fleet.index[self._endpoint].block_size))
             if events.level != "failure":
                 yield await self._replay()
-        async for finding in self._tokens(model):
-            yield finding
+        try:
+            async for finding in self._tokens(model):
+                yield finding
+        except TokenizeError as error:
+            effect = "Our ids cannot be confirmed." if model else "With no tokenizer here, routing is only approximate."
+            yield Finding("token-ids", "warning" if model else "failure", f"{effect} {error}")
 
     async def _http(self) -> Finding:
         try:
@@ -78,6 +82,7 @@ class Examination:
             else:
                 remedy = "See that this is the engine's --port (Helm: pool.targetPorts), and that it has started."
             return Finding("http", "failure", f"{error}. {remedy}")
+        self._fleet.models_changed()
         if not self._endpoint.facts.models:
             return Finding("http", "warning", "/v1/models lists no model. See that this is the engine's --port.")
         return Finding("http", "ok", f"It serves {', '.join(sorted(self._endpoint.facts.models))}.")
@@ -95,7 +100,7 @@ class Examination:
             remedy = f"Its --kv-events-config must have an endpoint such as tcp://*:{port}. Also see {_NETWORK}."
         elif reported:
             remedy = f"It publishes on port {reported[0]}: mend or drop --kv-events-port and the events= option."
-        if not await eventually(lambda: endpoint.facts.publishes):
+        if not await eventually(lambda: endpoint.facts.publishes, PATIENCE_SECONDS):
             return Finding("events", "failure", f"Nothing answers on event port {port}. {remedy}")
         try:
             for _ in range(2):  # A subscription that is only just made can miss a batch.
@@ -115,7 +120,9 @@ class Examination:
         body = {"model": min(endpoint.facts.models, default=None), "prompt": ids, "max_tokens": 1}
         await self._client.fetch(endpoint, "/v1/completions", json.dumps(body).encode(), _ANSWER_SECONDS)
         keys = index.keys(Prompt("given", [np.array(ids, np.uint32)], len(ids)), None)
-        return await eventually(lambda: endpoint in self._fleet.pool and index.overlap(keys).cached[0, endpoint.slot])
+        return await eventually(
+            lambda: endpoint in self._fleet.pool and index.overlap(keys).cached[0, endpoint.slot], PATIENCE_SECONDS
+        )
 
     async def _replay(self) -> Finding:
         source = self._ports.choose(self._endpoint)
@@ -130,12 +137,7 @@ class Examination:
         )
 
     async def _tokens(self, model: Model | None) -> AsyncIterator[Finding]:
-        try:
-            agrees = await self._agrees(model, "/completions", {"prompt": PROBE_TEXT})
-        except TokenizeError as error:
-            effect = "Our ids cannot be confirmed." if model else "With no tokenizer here, routing is only approximate."
-            yield Finding("token-ids", "warning" if model else "failure", f"{effect} {error}")
-            return
+        agrees = await self._agrees(model, "/completions", {"prompt": PROBE_TEXT})
         if model is None:
             yield Finding("token-ids", "ok", "The engine tokenizes for us, which is exact but slower.")
             return
@@ -153,8 +155,11 @@ class Examination:
         for body in _CHATS:
             try:
                 verdicts.append(await self._agrees(model, "/chat/completions", body))
-            except TokenizeError:
-                continue  # Not every template takes a system message, nor every engine tools.
+            except TokenizeError as error:
+                if (
+                    error.reason != "engine-refused"
+                ):  # Not every template takes a system message, nor every engine tools.
+                    raise
         if not verdicts:
             return Finding("chat-template", "warning", "The engine takes no chats. It may need --chat-template.")
         if all(verdicts):
@@ -175,10 +180,3 @@ class Examination:
             return model is not None and np.array_equal(query.tokenized(model, None).sequences, theirs)
         except TokenizeError:
             return False
-
-
-async def eventually(condition: Callable[[], object], seconds: float | None = None) -> bool:
-    deadline = asyncio.get_running_loop().time() + (seconds or PATIENCE_SECONDS)
-    while not (met := bool(condition())) and asyncio.get_running_loop().time() < deadline:
-        await asyncio.sleep(0.05)
-    return met

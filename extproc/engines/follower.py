@@ -78,6 +78,7 @@ class Follower:
             self._subscription, self._endpoint.facts.publishes = None, False
 
     async def run(self) -> None:
+        self._news.set()  # After an error, the socket gives no new sign until what waits there has been taken.
         while True:
             await self._news.wait()
             self._news.clear()

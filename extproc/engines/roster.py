@@ -64,4 +64,7 @@ class Engines:
 
     def _read_key(self) -> str | None:
         path = self._settings.engine_api_key_file
-        return read_file("--engine-api-key-file", path).strip() if path else None
+        key = read_file("--engine-api-key-file", path).strip() if path else None
+        if key and not (key.isascii() and key.isprintable()):
+            raise SettingsError(f"--engine-api-key-file {path} must hold one line: the key")
+        return key

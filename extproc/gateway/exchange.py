@@ -5,22 +5,16 @@ act on: `bytes` of a response to hand back; a `Request`, to be answered through 
 `FirstChunk`; and `Usage`.
 """
 
-import re
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from extproc.gateway import messages
+from extproc.gateway import messages, responses
 from extproc.routing.ledger import Outcome
 from extproc.values import RefusedError, Request, Route
 
 # The conformance suite's two test headers, and the one that asks its echo server to set a response header.
 _SELECT, _REPORT, _ECHO = "test-epp-endpoint-selection", "x-conformance-test-served-endpoint", "x-echo-set-header"
-# An engine that fails after it has sent its headers can say so only in the stream.
-_STREAMED_ERRORS = (b'data: {"error"', b"event: error")
-# Generated text cannot pass for this, since its quotes are escaped.
-_CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?(\d{1,9})')
-_USAGE_BYTES = 8192
 _ALWAYS_READ = 64 * 1024  # So that large bodies cannot cost small ones their routing.
 DEBUG = "x-kvpick"
 
@@ -73,6 +67,7 @@ class Exchange:
         self._request_mode, self._response_mode = rules.request_mode, rules.response_mode
         self._request = Request("")
         self._chunks: list[bytes] = []
+        self._original = b""  # The picker may put another body in the request.
         self._size = self._charged = 0
         self._passing = False  # It was routed before its body had all come.
         self._report: dict[str, str] = {}
@@ -108,15 +103,16 @@ class Exchange:
     def route(self, route: Route) -> list[Any]:
         phase, body = self._asked_in, self._request.body
         assert phase is not None, "there is no request to route yet"
+        rewritten, growth = body is not self._original, len(body) - len(self._original)
         self.release()  # The response may take minutes.
         if self._rules.debug_header:
             self._report[DEBUG] = "; ".join(f"{name}={value}" for name, value in route.summary().items())
         if self._rules.conformance:
             route.headers[_ECHO] = f"{_REPORT}:{route.addresses[0]}"
-        if self._request.rewritten and "content-length" in self._request.headers:
-            route.headers["content-length"] = str(len(body))
+        if growth and (declared := _number(self._request.headers.get("content-length"))):
+            route.headers["content-length"] = str(declared + growth)
         replies = [messages.destination("request_headers" if self._duplex else phase, route, self._forged())]
-        if self._request.rewritten and not self._duplex:
+        if rewritten and not self._duplex:
             replies[0].request_body.response.body_mutation.body = body
         if not self._duplex or phase == "request_headers":
             return replies
@@ -141,7 +137,7 @@ class Exchange:
 
     def release(self) -> None:
         self._chunks.clear()
-        self._request.body = b""
+        self._request.body = self._original = b""
         self._buffer.free += self._charged
         self._charged = 0
 
@@ -154,12 +150,13 @@ class Exchange:
         self._request.path = headers.get(":path", "")
         if _number(headers.get("content-length")) > self._rules.max_body_bytes:
             return self._too_large()
+        if not self._duplex:
+            self._request.patience = self._rules.buffered_patience  # Such a gateway waits only so long for an answer.
         if message.end_of_stream or self._request_mode in (BodyMode.NONE, BodyMode.STREAMED):
             return self._ask("request_headers")
         if self._duplex:
             return []
-        # A buffering gateway sends the body only after this answer, and waits only so long for the next.
-        self._request.patience = self._rules.buffered_patience
+        # A buffering gateway sends the body only after this answer.
         return [messages.proceed("request_headers", remove=self._forged())]
 
     def _request_body(self, message: Any) -> list[Any]:
@@ -205,19 +202,19 @@ class Exchange:
             out = [messages.proceed("response_body")]
         if self._awaits_first_chunk and chunk:
             self._awaits_first_chunk = False
-            if chunk.startswith(_STREAMED_ERRORS):
-                return [Responded(500, None), *out]
+            if status := responses.error_status(chunk):
+                return [Responded(status, None), *out]
             out.insert(0, FirstChunk())
-        if b'_tokens":' in chunk and (found := _CACHED.search(chunk, max(len(chunk) - _USAGE_BYTES, 0))):
-            out.insert(0, Usage(int(found[1])))
+        if (cached := responses.cached_tokens(chunk)) is not None:
+            out.insert(0, Usage(cached))
         # Many clients hang up as soon as they read the closing event, before the engine ends the stream.
-        if last or chunk.endswith(b"data: [DONE]\n\n"):
+        if last or chunk.endswith(responses.CLOSING_EVENT):
             self.outcome = Outcome.DONE
         return out
 
     def _ask(self, phase: str) -> list[Any]:
         self._asked_in = phase
-        self._request.body = b"".join(self._chunks)
+        self._request.body = self._original = b"".join(self._chunks)
         self._chunks.clear()
         if self._rules.conformance and (selected := messages.split_names(self._request.headers.get(_SELECT, ""))):
             self._request.subset = selected

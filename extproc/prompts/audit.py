@@ -6,6 +6,8 @@ again until it agrees: other requests might agree all along and prove nothing.
 
 import asyncio
 import json
+import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +21,7 @@ from extproc.telemetry.metrics import Metrics
 SAMPLE_SECONDS = 1.0
 _LARGEST_SAMPLE = 2**20
 _BYTES_A_SECOND = 50_000  # Tokenizing this much takes a few percent of an engine's API server.
+_DISPUTE_SECONDS = 600.0  # So that one odd request cannot keep the engines tokenizing for ever.
 _AGREEMENTS_NEEDED = 3  # Engines take turns, and during a rollout they may not all have the same template.
 # Runs of spaces before digits are where tokenizer files and engines most often part.
 PROBE_TEXT = "Pier 3 opens at 07:45.\n\n    12,   345\tGrüße, 東京 it's e\u0301"
@@ -31,6 +34,7 @@ _PROBES = {
 @dataclass(slots=True)
 class _Dispute:
     body: bytes
+    until: float
     agreements: int = 0
 
 
@@ -56,7 +60,7 @@ class Audit:
             if self._samples:
                 api = next(iter(self._samples))
                 sent += len(self._samples[api])
-                await self._check(api, self._samples.pop(api))
+                await self._check(api, self._samples.pop(api), _DISPUTE_SECONDS)
             await asyncio.sleep(SAMPLE_SECONDS + sent / _BYTES_A_SECOND)
 
     async def _probe(self) -> None:
@@ -73,11 +77,11 @@ class Audit:
         if agrees is not None:
             self._probed = self._sources.local.model
             for api, body in probes:
-                await self._check(api, body)
+                await self._check(api, body, math.inf)
 
-    async def _check(self, api: apis.Api, body: bytes) -> None:
+    async def _check(self, api: apis.Api, body: bytes, seconds: float) -> None:
         if api not in self._disputes and await self._agrees(api, body) is False:
-            self._disputes[api] = _Dispute(body)
+            self._disputes[api] = _Dispute(body, time.monotonic() + seconds)
             self._sources.disputed.add(api.name)
             self._checks.report("token-ids", self._diagnosis(api), api.name)
 
@@ -89,7 +93,7 @@ class Audit:
                 return
             agrees = True  # The request has stopped being valid, so it no longer shows anything.
         dispute.agreements = dispute.agreements + 1 if agrees else 0
-        if dispute.agreements >= _AGREEMENTS_NEEDED:
+        if dispute.agreements >= _AGREEMENTS_NEEDED or time.monotonic() > dispute.until:
             del self._disputes[api]
             self._sources.disputed.discard(api.name)
             self._sources.refresh()

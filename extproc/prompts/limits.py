@@ -5,6 +5,7 @@ from extproc.prompts.errors import TokenizeError
 PROMPTS = MEDIA_ITEMS = 1024
 TOKENS = 2**21  # Twice the longest context in use.
 CHARACTERS = 2**24
+NAME_CHARACTERS = 1024
 JSON_VALUES = 2**21  # Parsing holds the GIL, and each value takes up to 70 bytes.
 RENDER_SECONDS = 1.0  # Of CPU.
 

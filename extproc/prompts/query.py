@@ -45,8 +45,9 @@ class Query:
         return cls(body)
 
     def __post_init__(self) -> None:
-        if not all(isinstance(self.options.get(key), str | None) for key in ("model", "cache_salt")):
-            raise invalid("the model or the cache salt is not text")
+        for name in map(self.options.get, ("model", "cache_salt")):
+            if name is not None and not (isinstance(name, str) and len(name) <= limits.NAME_CHARACTERS):
+                raise invalid("the model or the cache salt is not a short text")
 
     @property
     def is_chat(self) -> bool:
@@ -66,8 +67,17 @@ class Query:
         reads_cache = not echoed and options.get("prompt_logprobs") is None
         if (length := max(sum(map(len, sequences)), 1)) > limits.TOKENS:
             raise limits.too_large("tokens")
+        output = options.get("max_completion_tokens") or options.get("max_tokens")
+        model, salt = options.get("model"), options.get("cache_salt") or None
         return Prompt(
-            source, sequences, length, options.get("model"), options.get("cache_salt") or None, reads_cache, exact
+            source,
+            sequences,
+            length,
+            model,
+            salt,
+            reads_cache,
+            exact,
+            output if type(output) is int and output < limits.TOKENS else 0,
         )
 
     def given(self, context: int | None) -> Prompt:

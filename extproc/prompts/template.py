@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -43,12 +43,8 @@ class ChatTemplate:
 
     def render(self, variables: dict[str, Any]) -> str:
         try:
-            pieces, size = [], 0
-            for piece in self._template.generate(variables, _budget=_Budget()):
-                pieces.append(piece)
-                if (size := size + len(piece)) > limits.CHARACTERS:
-                    raise limits.too_large("characters")
-            return "".join(pieces)
+            budget = _Budget()
+            return budget.join(self._template.generate(variables, _budget=budget))
         except TokenizeError:
             raise
         except Exception as error:
@@ -62,6 +58,16 @@ class _Budget:
     def __init__(self) -> None:
         seconds = render_seconds.get()
         self._look_at, self._spent_at = time.monotonic() + seconds, time.thread_time() + seconds
+
+    def join(self, pieces: Iterable[str]) -> str:
+        taken, size = [], 0
+        for piece in pieces:
+            taken.append(piece)
+            if (size := size + len(piece)) > limits.CHARACTERS:
+                raise limits.too_large("characters")
+            if not len(taken) % 256:
+                self.spend()
+        return "".join(taken)
 
     def spend(self) -> None:
         # The CPU clock is the fair one on a busy machine, but reading it is a system call.
@@ -95,10 +101,18 @@ class _Generation(jinja2.ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+@jinja2.pass_context
 def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    context: Any,
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    # With an indent it runs in Python, and both its time and its output grow with the depth.
+    return encoder.encode(value) if indent is None else context["_budget"].join(encoder.iterencode(value))
 
 
 def _refuse(message: str) -> NoReturn:

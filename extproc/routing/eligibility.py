@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from extproc.routing.failures import Failures
 from extproc.routing.pool import Pool
-from extproc.values import Endpoint, Slots
+from extproc.values import Slots
 
 Mask = NDArray[np.bool_]
 _NO_DECODE = ("prefill", "encode", "encode-prefill")
@@ -38,35 +38,33 @@ class Eligibility:
         self._asleep = [endpoint.slot for endpoint in pool if endpoint.facts.asleep]
         self._shortest = self._context.min(initial=np.inf)
         self._all_decode = self._decodes.sum() == len(pool)
-        self.disaggregated = bool(self._prefills.any())
 
     def destinations(
         self,
         subset: frozenset[str] | None,
         model: str | None,
-        longest: int,
-        home: Endpoint | None,
+        contexts: tuple[int, int],
         why_not: dict[int, str] | None = None,
     ) -> Slots:
         """`why_not` is filled with the reason for each slot that is ruled out."""
         slots = _narrow(self._pool.within(None), self._pool.within(subset), "not in the subset hint", why_not)
         if not self._all_decode:
             slots = _narrow(slots, slots[self._decodes[slots]], "its role is not to decode", why_not)
-        slots = self._preferred(slots, model, longest, why_not)
-        if home and home.slot in slots:
-            slots = _narrow(slots, np.array([home.slot]), "the session lives elsewhere", why_not)
-        return slots
+        return self._preferred(slots, model, contexts, why_not)
 
-    def prefillers(self, model: str | None, longest: int) -> Slots:
+    def prefillers(self, model: str | None, contexts: tuple[int, int]) -> Slots:
         slots = np.flatnonzero(self._prefills)
         # With none that works, the decoding endpoint does better to prefill for itself.
-        return self._preferred(np.setdiff1d(slots, self._failures.benched() + self._asleep), model, longest, None)
+        return self._preferred(np.setdiff1d(slots, self._failures.benched() + self._asleep), model, contexts, None)
 
-    def _preferred(self, slots: Slots, model: str | None, longest: int, why_not: dict[int, str] | None) -> Slots:
+    def _preferred(
+        self, slots: Slots, model: str | None, contexts: tuple[int, int], why_not: dict[int, str] | None
+    ) -> Slots:
         if model in self._serving and len(kept := slots[self._serving[model][slots]]):
             slots = _narrow(slots, kept, "it does not serve this model", why_not)
-        if longest >= self._shortest and len(kept := slots[self._context[slots] > longest]):
-            slots = _narrow(slots, kept, "its context is too short", why_not)
+        for needed in contexts:
+            if needed > self._shortest and len(kept := slots[self._context[slots] >= needed]):
+                slots = _narrow(slots, kept, "its context is too short", why_not)
         if self._asleep and len(kept := np.setdiff1d(slots, self._asleep)):
             slots = _narrow(slots, kept, "it is asleep", why_not)
         return _narrow(slots, self._failures.usable(slots), "it has been failing", why_not)

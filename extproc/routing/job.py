@@ -24,6 +24,7 @@ class Choice:
     costs: Costs
     position: int  # Of the winner, among the candidates in `costs`.
     endpoint: Endpoint
+    prefill: "Choice | None" = None  # Where the prompt is computed, if that is another endpoint.
 
     @property
     def uncached(self) -> float:

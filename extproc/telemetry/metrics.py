@@ -16,6 +16,7 @@ LABEL_VALUES = {
         "rejected-saturated",
         "rejected-ttl-expired",
         "rejected-too-large",
+        "rejected-unread",
         "evicted",
     ),
     "fallbacks": (

@@ -1,4 +1,4 @@
-"""Background loops that cannot die in silence."""
+"""Background loops that cannot die in silence, and waiting on what they bring about."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,3 +21,11 @@ def keep_running(loop: Callable[[], Awaitable[None]], name: str) -> asyncio.Task
             await asyncio.sleep(_RETRY_SECONDS)
 
     return asyncio.create_task(run(), name=name)
+
+
+async def eventually(condition: Callable[[], object], seconds: float) -> bool:
+    """Whether it came true in time."""
+    deadline = asyncio.get_running_loop().time() + seconds
+    while not (met := bool(condition())) and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(0.02)
+    return met

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from extproc.app import diagnose
 from extproc.engines import examination
+from extproc.process import diagnose
 from extproc.settings import Settings
 from tests.support import RECORDINGS, free_port
 from tests.support.command import KVPICK, run
@@ -44,6 +44,8 @@ async def test_a_sound_set_up_passes_and_nothing_is_left_in_redis(rig, tmp_path)
         ({}, {"kv_replay_port": 1}, "replay", "failure", "--kv-replay-port"),
         ({}, {"tokenizer": OTHER_TOKENIZER}, "token-ids", "failure", "--tokenizer (Helm: tokenizer.hubName)"),
         ({}, {"tokenizer": "/no/such/folder"}, "settings", "failure", "--tokenizer"),
+        ({}, {"cert_path": RECORDINGS}, "settings", "failure", "--cert-path"),
+        ({}, {"engine_api_key_file": RECORDINGS / "README.md"}, "settings", "failure", "must hold one line"),
         ({"chat_template": "{{ messages[-1].content }}"}, {}, "chat-template", "failure", "--chat-template"),
         ({"render": False, "tokenize": False}, {}, "token-ids", "warning", "--enable-scale-out"),
     ],

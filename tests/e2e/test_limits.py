@@ -134,3 +134,19 @@ async def test_no_series_grows_with_what_clients_send(rig):
         headers = {"x-llm-d-inference-fairness-id": f"t{n}", "x-llm-d-inference-objective": f"o{n}"}
         await front.send(f"/p{n}{CHAT}" if n % 2 else f"/p{n}", chat("Hi", model=f"m{n}"), headers=headers)
     assert await series() == before
+
+
+@pytest.mark.parametrize(
+    ("first", "status"), [(b'{"x": NaN, "model": "alias", "prompt": "', 200), (b'{"prompt": "', 503)]
+)
+async def test_a_slow_body_has_its_model_rewritten_or_is_refused(rig, first, status):
+    _, picker, front = await rig.pool(1, settings={"body_timeout": 0.05})
+    rest = b'Hi", "max_tokens": 1}'
+
+    async def upload():
+        yield first
+        await until(lambda: picker.metric("kvpick_requests_total"))
+        yield rest
+
+    headers = {"x-llm-d-model-name-rewrite": "demo", "content-length": str(len(first + rest))}
+    assert (await front.send(COMPLETIONS, upload(), headers=headers)).status == status

@@ -66,7 +66,7 @@ def test_request_bodies(smol, with_tokenizer, data):
     request = Request(data.draw(st.just(path) | st.sampled_from(PATHS)), raw, headers)
     bench = bench_with_a_neighbour(smol if with_tokenizer else None)
     asyncio.run(bench.picker.pick(request)).finish(Outcome.DONE)
-    assert request.rewritten or request.body == raw
+    assert headers or request.body == raw
     assert bench.load(0) == bench.load(1) == [0, 0, 0]
     assert_undisturbed(bench)
 

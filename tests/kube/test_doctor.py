@@ -4,7 +4,7 @@ import json
 
 from tests.support.chart import installed_picker
 from tests.support.command import KVPICK, run
-from tests.support.site import POOL
+from tests.support.site import INDEX, POOL
 
 
 async def test_the_pool_and_each_permission_are_checked_with_the_flags_of_the_chart(namespace, site):
@@ -21,6 +21,9 @@ async def test_the_pool_and_each_permission_are_checked_with_the_flags_of_the_ch
     await site.pod("a", "127.0.0.2")
     assert await failures() == ""
     assert "There is no InferencePool other" in await failures("--pool-name=other")
-    patch = [{"op": "replace", "path": "/rules/0/verbs", "value": ["list"]}]
+    patch = [{"op": "replace", "path": "/rules/0/verbs", "value": ["list"]}, {"op": "remove", "path": "/rules/4"}]
     await namespace.kubectl("patch", "role", account, "--type=json", "-p", json.dumps(patch))
-    assert "may not watch pods" in await failures()
+    found = await failures()
+    assert "may not watch pods" in found
+    assert "may not update the status of prefixindexes" in found
+    assert "status" not in await namespace.get("prefixindex", INDEX)

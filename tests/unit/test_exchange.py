@@ -136,9 +136,10 @@ def test_a_streamed_response_is_echoed_chunk_by_chunk_and_reports_its_progress()
     assert talk.exchange.outcome is Outcome.DONE
 
 
-def test_a_stream_that_opens_with_an_error_is_a_failure():
+@pytest.mark.parametrize("code", [400, 500])
+def test_a_stream_that_opens_with_an_error_is_judged_by_its_code(code):
     talk = Talk()
     talk.begin(end=True)
     talk.send(response_headers=headers({":status": "200", "content-type": "text/event-stream"}))
-    talk.body(b'data: {"error": {"code": 500}}\n\n', phase="response_body")
-    assert talk.signs[-1] == Responded(500, None)
+    talk.body(b'data: {"error": {"code": %d}}\n\n' % code, phase="response_body")
+    assert talk.signs[-1] == Responded(code, None)

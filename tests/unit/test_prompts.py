@@ -34,7 +34,7 @@ async def read(model, path, body, **more):
     metrics = Metrics()
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
     prompt = await PromptReader(Local(model), None, metrics, Checks()).read(Request(path, raw, **more))
-    return prompt, [sample.labels["reason"] for sample in metrics.fallbacks.collect()[0].samples[:1]]
+    return prompt, [sample.labels["reason"] for sample in metrics.fallbacks.collect()[0].samples if sample.value]
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
@@ -53,7 +53,7 @@ async def test_recorded_requests_give_the_recorded_ids(case):
     [
         *(b"", b"{", b"[]", b"\xff\xfe", b"[" * 50_000, {}, {"prompt": []}, {"prompt": [[]]}, {"prompt": 5}),
         *({"prompt": [-1]}, {"prompt": [2**32 - 1]}, {"prompt": [2**70]}, {"prompt": [1.5]}, {"prompt": {"a": 1}}),
-        *({"prompt": "a", "model": 5}, {"prompt": "\ud800"}, {"prompt": ["a"] * 1025}),
+        *({"prompt": "a", "model": 5}, {"prompt": "\ud800"}),
     ],
     ids=lambda body: str(body)[:30].encode("ascii", "replace").decode(),
 )
