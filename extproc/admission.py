@@ -18,6 +18,7 @@ from extproc.values import Endpoint, Overlap, RefusedError
 
 PUMP_SECONDS = 0.005
 _LOOKAHEAD, _CHOICES = 256, 16  # For one release: the most waiters to pass over, and the most to choose for.
+_RELEASES = 8  # In one pump, so that a long queue does not hold up the event loop.
 _CHOICE_SECONDS = 1.0
 _OVERLAP_SECONDS = 0.25
 _AMPLE = 0.5  # Below this pressure there is room to spare, so a request need not yield to others that are held.
@@ -41,10 +42,8 @@ class Held:
 
 
 class Admission:
-    def __init__(
-        self, settings: Settings, placement: Placement, book: Callable[[Choice], Pick], metrics: Metrics
-    ) -> None:
-        self._settings, self._book, self._metrics = settings, book, metrics
+    def __init__(self, settings: Settings, placement: Placement, metrics: Metrics) -> None:
+        self._settings, self._metrics = settings, metrics
         self._placement, self._fleet = placement, placement.fleet
         self.queue: Queue[Held] = Queue(settings.hold_max_requests, settings.hold_max_bytes, settings.hold_timeout / 2)
         self.closed = False  # At shutdown nothing more is held.
@@ -58,9 +57,10 @@ class Admission:
             if self._settings.hold_for_endpoints and not len(fleet.pool) and not self.closed and job.priority >= 0:
                 return None
             raise _no_endpoint()
-        if job.priority < 0 and self._placement.saturation(choice.costs.slots) >= 1:
+        stages = filter(None, (choice, choice.prefill))
+        if job.priority < 0 and any(self._placement.saturation(stage.costs.slots) >= 1 for stage in stages):
             raise _too_many("rejected-saturated", "The pool is saturated, and this request's priority is negative.")
-        if self._settings.hold and not self.closed:
+        if self._settings.hold and not self.closed and job.prompt.fallback != "other-path":
             pressure, ahead = self._placement.pressure(choice), [self.queue.top_priority, fleet.peers.top_priority]
             if pressure >= 1 or (pressure >= _AMPLE and any(top is not None and top >= job.priority for top in ahead)):
                 return None
@@ -95,8 +95,8 @@ class Admission:
         state = (fleet.ledger.revision, fleet.peers.top_priority, int(now / _OVERLAP_SECONDS))
         if our_turn and state != self._looked and self.queue:
             self._looked = state
-            while self._release_one(now):
-                pass
+            if all(self._release_one(now) for _ in range(_RELEASES)):
+                self._looked = None
         self._announce()
 
     def _release_one(self, now: float) -> bool:
@@ -166,6 +166,9 @@ class Admission:
                 # The gateway will wait no longer, or we are leaving. An engine's queue is better than a refusal.
                 self._release(waiter, self._placement.choose(held.job), now)
         self._expire_at = min((waiter.item.deadline for waiter in self.queue), default=math.inf)
+
+    def _book(self, choice: Choice) -> Pick:
+        return Pick(choice, self._placement, self._settings, self._metrics)
 
     def _announce(self) -> None:
         self._fleet.peers.announce(self.queue.top_priority)

@@ -19,33 +19,31 @@ _FULL_CACHE = 0.8
 
 
 class Placement:
-    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
-        self.fleet, self._metrics = fleet, metrics
+    def __init__(self, fleet: Fleet, metrics: Metrics, prefill_min_tokens: int) -> None:
+        self.fleet, self._metrics, self._prefill_min_tokens = fleet, metrics, prefill_min_tokens
 
     def choose(self, job: Job, overlap: Overlap | None = None, why_not: dict[int, str] | None = None) -> Choice | None:
         """None if no endpoint may take the job."""
         fleet, prompt = self.fleet, job.prompt
-        home = fleet.sessions.home(job.session)
-        slots = fleet.eligibility.destinations(job.request.subset, prompt.model, _longest(prompt), home, why_not)
+        slots = fleet.eligibility.destinations(job.request.subset, prompt.model, _contexts(prompt), why_not)
         if not len(slots):
             return None
         try:
-            return self._cheapest(job, overlap or self.overlap(job.keys), slots)
+            choice = self._cheapest(job, overlap or self.overlap(job.keys), slots)
         except Exception:
             log.exception("scoring failed; routing on load")
             self._metrics.fallbacks.labels("error").inc()
             job.prompt = Prompt("none", (), prompt.length, exact=False)
             job.keys = Keys(job.prompt, lambda _: [])
-            return self._cheapest(job, self.overlap(job.keys), slots)
-
-    def choose_prefiller(self, decode: Choice) -> Choice | None:
-        job, eligibility = decode.job, self.fleet.eligibility
-        if not eligibility.disaggregated or not len(
-            slots := eligibility.prefillers(job.prompt.model, _longest(job.prompt))
-        ):
-            return None
-        choice = self._cheapest(job, decode.overlap, slots)
-        return None if choice.endpoint is decode.endpoint else choice
+            choice = self._cheapest(job, self.overlap(job.keys), slots)
+        if (home := fleet.sessions.home(job.session)) and home.slot in slots:
+            # The others keep their costs, since a gateway may have to fall back on them.
+            choice.endpoint, choice.position = home, slots.tolist().index(home.slot)
+            if why_not is not None:
+                why_not.update(dict.fromkeys(set(slots.tolist()) - {home.slot}, "the session lives elsewhere"))
+        if choice.endpoint.member.role and job.keys.count and choice.uncached >= self._prefill_min_tokens:
+            choice.prefill = self._prefiller(choice)
+        return choice
 
     def overlap(self, keys: Keys) -> Overlap:
         fleet = self.fleet
@@ -62,10 +60,11 @@ class Placement:
     def pressure(self, choice: Choice) -> float:
         """Below 1, the chosen endpoint can begin this job at once."""
         load, slot = self.load(), choice.endpoint.slot
+        prefill = self.pressure(choice.prefill) if choice.prefill else 0.0
         if not load.requests[slot]:
-            return 0.0
+            return prefill
         needed = self._new_memory(choice.job, choice.endpoint) + load.output[slot]
-        return float(max(load.pressure()[slot], (load.memory[slot] + needed) / load.capacity[slot]))
+        return float(max(prefill, load.pressure()[slot], (load.memory[slot] + needed) / load.capacity[slot]))
 
     def saturation(self, slots: Slots | None = None) -> float:
         """The mean pressure. From 1 up, the pool has more work than it can begin."""
@@ -92,7 +91,7 @@ class Placement:
             parts.append(Part(endpoint, keyless, False, 0, float(overlap.expected[MAX_PARTS:, slot].sum())))
         if prefilled:
             parts = [replace(part, done=part.chain.tokens) for part in parts]
-        if job.adapter:
+        if job.adapter and (job.adapter in endpoint.facts.adapters or not endpoint.facts.models):
             adapters.note_use(endpoint.facts, job.adapter)
         if session := job.session if home else None:
             fleet.sessions.settle(session, endpoint)
@@ -109,6 +108,13 @@ class Placement:
         position = fleet.chooser.cheapest(costs)
         return Choice(job, overlap, costs, position, fleet.pool[slots[position]])
 
+    def _prefiller(self, decode: Choice) -> Choice | None:
+        job = decode.job
+        if not len(slots := self.fleet.eligibility.prefillers(job.prompt.model, _contexts(job.prompt))):
+            return None
+        choice = self._cheapest(job, decode.overlap, slots)
+        return None if choice.endpoint is decode.endpoint else choice
+
     def _deepest_key(self, keys: Keys, overlap: Overlap, slots: Slots) -> int | None:
         if not keys.count:
             return None
@@ -123,5 +129,7 @@ class Placement:
         return job.keys.length - sum(map(self.fleet.ledger[endpoint].shared, chains))
 
 
-def _longest(prompt: Prompt) -> int:
-    return max(map(len, prompt.sequences), default=0) if prompt.exact else 0
+def _contexts(prompt: Prompt) -> tuple[int, int]:
+    """The context that it needs to begin, and to give all the output that it asks for."""
+    longest = max(map(len, prompt.sequences), default=0) if prompt.exact else 0
+    return longest + 1, longest + prompt.output
