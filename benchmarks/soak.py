@@ -25,11 +25,12 @@ from tests.support.redis import start_redis
 from tests.support.rig import CHAT, COMPLETIONS, Rig, chat, completion, spec
 
 CLIENTS, OUTPUT_TOKENS, TROUBLE_SECONDS = 24, 4, 6
-GROWTH = 1.05
+GROWTH = 1.02
 
 
 class Soak:
-    def __init__(self, model: str, front, requests: int) -> None:
+    def __init__(self, model: str, engines: list, front, requests: int) -> None:
+        self._engines = engines
         self._model, self._front, self._rng, self.left = load_model(model), front, random.Random(0), requests
         self._openings = [sample_text(self._rng, 60) for _ in range(200)]
         self.down: dict[str, float] = {}  # Until when each engine was last down.
@@ -41,7 +42,7 @@ class Soak:
             self.counts[await self._request(cancel=self.left % 3 == 0)] += 1
 
     async def _request(self, cancel: bool) -> str:
-        rng, began, report = self._rng, time.monotonic(), ""
+        rng, began, report, tag = self._rng, time.monotonic(), "", str(self.left)
         text, options = (
             f"{rng.choice(self._openings)} {sample_text(rng, 12)}",
             {"stream": True, "max_tokens": OUTPUT_TOKENS},
@@ -50,9 +51,10 @@ class Soak:
         # Some leave before there is an answer, and the rest in the middle of one.
         patience = rng.uniform(0, 0.03) if cancel and rng.random() < 0.5 else 60
         try:
-            async with asyncio.timeout(patience), self._front.open(path, body) as response:
+            async with asyncio.timeout(patience), self._front.open(path, body, headers={"x-soak": tag}) as response:
                 report = response.headers.get("x-kvpick", "")
-                response.raise_for_status()
+                if response.status != 200:
+                    raise aiohttp.ClientError(response.status, await response.text())
                 if cancel:
                     await response.content.readline()
                     response.close()
@@ -61,7 +63,9 @@ class Soak:
         except TimeoutError:
             return "cancelled" if patience < 60 else "TIMED OUT"
         except aiohttp.ClientError as error:
-            endpoint = report.partition(";")[0].removeprefix("endpoint=")
+            # When an engine dies while its headers are with the picker, Envoy's own answer does not name it.
+            reached = (e.address for e in self._engines if any(r.headers.get("x-soak") == tag for r in e.requests))
+            endpoint = report.partition(";")[0].removeprefix("endpoint=") or next(reached, None)
             if (since := began - self.down.get(endpoint, -math.inf)) <= 0:
                 return "failed on a killed engine"
             print(f"{error}, from {report!r}, begun {since:.3f} s after that engine was last down", flush=True)
@@ -75,10 +79,10 @@ class Soak:
         said = "".join(each.get("text") or each.get("delta", {}).get("content") or "" for each in choices)
         return last == b"[DONE]" and said == "".join(map(model.answer_texts.get, model.answer(ids, OUTPUT_TOKENS)))
 
-    async def trouble(self, engines: list, redis) -> None:
+    async def trouble(self, redis) -> None:
         while self.left > 0:
             await asyncio.sleep(TROUBLE_SECONDS)
-            engine = self._rng.choice(engines)
+            engine = self._rng.choice(self._engines)
             self.down[engine.address] = math.inf
             await engine.stop()
             await asyncio.sleep(0.5)
@@ -100,7 +104,7 @@ async def run(folder: str, requests: int) -> list[str]:
         replicas = [await serve(rig, *flags, env=redis.env, quiet=True) for _ in range(2)]
         for replica in replicas:
             await replica.listening(*engines)
-        soak, began = Soak(rig.model, await rig.front(*replicas), requests), time.monotonic()
+        soak, began = Soak(rig.model, engines, await rig.front(*replicas), requests), time.monotonic()
         tenths = [[] for _ in range(10)]
 
         async def weigh() -> None:
@@ -110,7 +114,7 @@ async def run(folder: str, requests: int) -> list[str]:
                 )
                 await asyncio.sleep(0.02)
 
-        await asyncio.gather(weigh(), soak.trouble(engines, redis), *(soak.client() for _ in range(CLIENTS)))
+        await asyncio.gather(weigh(), soak.trouble(redis), *(soak.client() for _ in range(CLIENTS)))
         for replica in replicas:
             await replica.settled()
         problems = [name for name in soak.counts if name.isupper()]

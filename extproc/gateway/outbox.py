@@ -52,9 +52,8 @@ class Outbox:
             self._writing = None
 
     def close(self) -> None:
-        for pending in (self._timer, self._writing):
-            if pending:
-                pending.cancel()
+        if self._timer:
+            self._timer.cancel()
 
     def _release(self) -> None:
         if self._timer:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -19,11 +20,16 @@ from extproc.telemetry.traces import Traces
 from extproc.values import RefusedError, Request
 
 log = structlog.get_logger()
+_RESET_SECONDS = 0.05
 
 
+@dataclass(frozen=True, slots=True)
 class Processor:
-    def __init__(self, picker: Picker, rules: Rules, buffer: Buffer, metrics: Metrics, traces: Traces | None) -> None:
-        self._picker, self._rules, self._buffer, self._metrics, self._traces = picker, rules, buffer, metrics, traces
+    picker: Picker
+    rules: Rules
+    buffer: Buffer
+    metrics: Metrics
+    traces: Traces | None
 
     def handler(self) -> Any:
         process = grpc.stream_stream_rpc_method_handler(
@@ -32,65 +38,89 @@ class Processor:
         return grpc.method_handlers_generic_handler(SERVICE, {"Process": process})
 
     async def _process(self, _: AsyncIterator[Any], context: Any) -> None:
-        exchange, outbox = Exchange(self._rules, self._buffer), Outbox(context.write)
-        pick: Pick | None = None
-        reading: asyncio.Future[Any] | None = None
-        deadline = time.monotonic() + self._rules.body_seconds
+        # grpcio leaks native memory for each read or write that is cancelled, and a gateway cancels most streams.
+        # So the stream runs in a task of its own, where such a read just ends.
+        stream = _Stream(self, context)
+        task = asyncio.create_task(stream.run())
         try:
-            while True:
-                if exchange.collecting:
-                    # A read cannot be cancelled and made again, so one that is late is kept for the next round.
-                    reading = asyncio.ensure_future(context.read())
-                    await asyncio.wait([reading], timeout=max(deadline - time.monotonic(), 0))
-                if exchange.collecting and reading and not reading.done():
-                    steps = exchange.give_up("slow-body")
-                elif (message := await (reading or context.read())) is grpc.aio.EOF:
-                    # We never close first: in duplex mode that silently drops chunks already on their way to us.
-                    return await outbox.flush()
-                else:
-                    reading, steps = None, exchange.receive(message)
+            await asyncio.shield(task)
+            # Envoy resets a stream just after closing it, and a status that fails to be sent leaks as well.
+            await asyncio.sleep(_RESET_SECONDS)
+        except asyncio.CancelledError:
+            stream.cancelled = True
+            if stream.picking:
+                task.cancel()
+            raise
+
+
+class _Stream:
+    def __init__(self, processor: Processor, context: Any) -> None:
+        self._processor, self._context = processor, context
+        self._exchange, self._outbox = Exchange(processor.rules, processor.buffer), Outbox(context.write)
+        self._body_deadline = time.monotonic() + processor.rules.body_seconds
+        self._late_read: asyncio.Future[Any] | None = None
+        self._pick: Pick | None = None
+        self.picking = self.cancelled = False
+
+    async def run(self) -> None:
+        exchange, outbox = self._exchange, self._outbox
+        try:
+            # We never close first: in duplex mode that silently drops chunks already on their way to us.
+            while (steps := await self._next_steps()) is not None and not self.cancelled:
                 for step in steps:
                     if isinstance(step, bytes):
                         await outbox.echo(step)
                     elif isinstance(step, ProcessingResponse):
                         await outbox.send(step)
                     elif isinstance(step, Request):
-                        try:
-                            pick = await self._pick(step, context)
-                            replies = exchange.route(pick.route)
-                        except RefusedError as error:
-                            replies = exchange.refuse(error)
+                        replies = await self._answer(step)
                         while replies:
                             await outbox.send(replies.pop(0))
-                    elif pick and isinstance(step, Responded):
-                        pick.responded(step.status, step.served_by)
-                    elif pick and isinstance(step, FirstChunk):
-                        pick.first_token()
-                    elif pick and isinstance(step, Usage):
-                        pick.reported(step.cached_tokens)
+                    elif self._pick and isinstance(step, Responded):
+                        self._pick.responded(step.status, step.served_by)
+                    elif self._pick and isinstance(step, FirstChunk):
+                        self._pick.first_token()
+                    elif self._pick and isinstance(step, Usage):
+                        self._pick.reported(step.cached_tokens)
+            if not self.cancelled:
+                await outbox.flush()
+        except (grpc.aio.InternalError, asyncio.InvalidStateError):
+            pass  # The gateway ended the stream during a write.
         finally:
-            if reading:
-                reading.cancel()
             outbox.close()
             exchange.release()
-            if pick:
-                pick.finish(exchange.outcome)
+            if self._pick:
+                self._pick.finish(exchange.outcome)
             if exchange.refused:
-                self._metrics.refusals.labels(exchange.refused.reason).inc()
+                self._processor.metrics.refusals.labels(exchange.refused.reason).inc()
 
-    async def _pick(self, request: Request, context: Any) -> Pick:
+    async def _next_steps(self) -> list[Any] | None:
+        """None at the end of the stream."""
+        if self._exchange.collecting:
+            # A read cannot be cancelled and made again, so one that is late is kept for the next call.
+            self._late_read = asyncio.ensure_future(self._context.read())
+            await asyncio.wait([self._late_read], timeout=max(self._body_deadline - time.monotonic(), 0))
+            if not self._late_read.done():
+                return self._exchange.give_up("slow-body")
+        message, self._late_read = await (self._late_read or self._context.read()), None
+        return None if message is grpc.aio.EOF else self._exchange.receive(message)
+
+    async def _answer(self, request: Request) -> list[Any]:
         logs.about_request(request.headers.get("x-request-id", ""))
         # Envoy names its own span in the call's metadata. The request's headers may still name only the client's.
-        span = self._traces and self._traces.start(dict(context.invocation_metadata()), request.headers)
+        traces = self._processor.traces
+        span = traces and traces.start(dict(self._context.invocation_metadata()), request.headers)
         facts: dict[str, str | int] = {"refusal": "client-left"}
+        self.picking = True
         try:
-            pick = await self._picker.pick(request)
-            facts = pick.route.summary()
-            return pick
+            self._pick = await self._processor.picker.pick(request)
+            facts = self._pick.route.summary()
+            return self._exchange.route(self._pick.route)
         except RefusedError as error:
             facts = {"refusal": error.reason}
-            raise
+            return self._exchange.refuse(error)
         finally:
+            self.picking = False
             log.debug("pick", **facts)
             if span:
                 span.set_attributes({f"kvpick.{name}": value for name, value in facts.items()})
