@@ -47,11 +47,13 @@ class Sources:
         return None if self._why_not_local(api.name, query.is_chat) else self.local.model
 
     def used(self, api: str, is_chat: bool, source: TokenSource, trouble: str | None = None) -> None:
-        before = self._in_use.get((api, is_chat), "local")
-        self._in_use[api, is_chat] = source
-        if source == before:
+        if source == self._in_use.get((api, is_chat), "local"):
             return
-        cause = " ".join(filter(None, [self._why_not_local(api, is_chat), trouble]))
+        why_not = self._why_not_local(api, is_chat)
+        if source != "local" and not why_not:
+            return  # The cause ended while this request was with an engine.
+        self._in_use[api, is_chat] = source
+        cause = " ".join(filter(None, [why_not, trouble]))
         self._metrics.switches.labels(source).inc()
         log.info("token source switched", api=api, to=source, cause=cause or "Local ids are available again.")
         detail = None if source == "local" else f"{cause} Meanwhile {_MEANWHILE[source]}."
