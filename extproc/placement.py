@@ -68,7 +68,8 @@ class Placement:
 
     def saturation(self, slots: Slots | None = None) -> float:
         """The mean pressure. From 1 up, the pool has more work than it can begin."""
-        slots = self.fleet.pool.within(None) if slots is None else slots
+        if slots is None:
+            slots = np.array([each.slot for each in self.fleet.pool if not each.facts.asleep], np.intp)
         load = self.load()
         # A cache is never quite full, since the request that would fill it has to wait.
         pressure = np.maximum(load.pressure(), load.memory / load.capacity / _FULL_CACHE)

@@ -61,6 +61,13 @@ async def test_sleep_never_empties_the_pool_and_is_not_believed_without_a_fresh_
     assert await bench.chosen() == 0
 
 
+async def test_a_sleeping_engine_does_not_hide_that_the_others_are_saturated():
+    bench = Scraped()
+    await bench.scrape(asleep())
+    await bench.pick(ids(10_000))
+    assert bench.picker.placement.saturation() > 1
+
+
 async def test_stale_gauges_mean_unknown_and_never_full():
     bench = Scraped()
     await bench.scrape(FULL)
