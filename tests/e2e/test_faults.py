@@ -1,7 +1,7 @@
 """Set-ups that silently break other routers: the right check must fire, and the hit rate must hold."""
 
 import asyncio
-import itertools
+import statistics
 import time
 
 import pytest
@@ -12,6 +12,7 @@ from tests.support import RECORDINGS, free_port
 from tests.support.rig import MODEL, Rig, spec
 
 ENGINES = 5
+ROUNDS = 5  # The hit rate of a single round is up to four points from the mean.
 WRONG_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 
 
@@ -30,11 +31,11 @@ def healthy(demo_model):
             plain = await rig.envoy(
                 round_robin_config("127.0.0.1", port, [("127.0.0.1", e.port) for e in engines]), port
             )
-            ours, theirs = await chats(front, 1), await chats(plain, 2)
+            ours = statistics.fmean([(await chats(front, seed)).hit_rate for seed in range(ROUNDS)])
+            assert ours > (await chats(plain, ROUNDS)).hit_rate + 0.30
             picker.app.fleet.ledger.expire(everything=True)
-            assert ours.hit_rate > theirs.hit_rate + 0.30
             assert await picker.failing_after_next_check() == {}
-            return ours.hit_rate
+            return ours
 
     return asyncio.run(run())
 
@@ -67,11 +68,12 @@ async def test_a_fault_is_named_and_the_hit_rate_holds(rig, healthy, tmp_path, r
     picker = await rig.picker(engines, wait=False, **settings)
     await picker.listening(*engines[:-1])
     front, began = await rig.front(picker, response=response), time.monotonic()
-    for seed in itertools.count(1):
-        assert (await chats(front, seed)).hit_rate > healthy - 0.05
-        if seed > 1 and (failing := await picker.failing()):
-            break
-        assert time.monotonic() - began < 30
+    rates, failing = [], {}
+    while len(rates) < ROUNDS or not failing:
+        assert failing or time.monotonic() - began < 30
+        rates.append((await chats(front, len(rates))).hit_rate)
+        failing = await picker.failing()
+    assert statistics.fmean(rates) > healthy - 0.05
     assert list(failing) == [check]
     assert words in failing[check]
     assert check == "token-ids" or failing[check].startswith(f"{engines[-1].address}: ")
@@ -82,9 +84,11 @@ async def test_a_start_against_warm_engines_with_no_replay_raises_nothing_and_be
     for number, engine in enumerate(engines):
         await run_chats(rig.direct(engine).url, MODEL, chats=1, turns=1, at_once=1, words=600, seed=100 + number)
     picker = await rig.picker(engines)
-    result = await chats(await rig.front(picker), 1)
+    front = await rig.front(picker)
+    results = [await chats(front, seed) for seed in range(ROUNDS)]
     picker.app.fleet.ledger.expire(everything=True)
-    assert result.hit_rate > healthy - 0.05
+    assert statistics.fmean(each.hit_rate for each in results) > healthy - 0.05
     assert await picker.failing_after_next_check() == {}
-    assert await picker.metric("kvpick_predicted_cached_tokens_total") > 0.9 * result.cached_tokens
+    cached = sum(each.cached_tokens for each in results)
+    assert await picker.metric("kvpick_predicted_cached_tokens_total") > 0.9 * cached
     assert sum(each["history_blocks"] for each in (await picker.endpoints()).values()) == 0

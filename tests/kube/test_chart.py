@@ -113,10 +113,11 @@ def test_every_value_is_in_the_schema_and_the_manual():
         assert set(defaults) == set(schema["properties"]) - {"global"}
         for name, value in defaults.items():
             inner = schema["properties"][name]
+            inner = optional if inner.get("$ref", "").endswith("/optional") else inner
             yield from names(value, inner, f"{prefix}{name}.") if "properties" in inner else [prefix + name]
 
     defaults, schema = (yaml.safe_load((CHART / name).read_text()) for name in ("values.yaml", "values.schema.json"))
-    manual = (ROOT / "docs/install.md").read_text()
+    manual, optional = (ROOT / "docs/install.md").read_text(), schema["definitions"]["optional"]
     assert [name for name in names(defaults, schema) if f"`{name}`" not in manual] == []
 
 

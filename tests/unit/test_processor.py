@@ -3,6 +3,7 @@
 import asyncio
 import tracemalloc
 
+import grpc
 import pytest
 
 from extproc.gateway.exchange import Buffer, Rules
@@ -24,6 +25,11 @@ class Call:
     def send(self, **fields):
         self._inbox.put_nowait(ProcessingRequest(**fields))
 
+    def cancel(self):
+        """As grpcio does it: the handler is cancelled, and a read that is waiting finds the end of the stream."""
+        self.task.cancel()
+        self._inbox.put_nowait(grpc.aio.EOF)
+
     async def write(self, reply):
         if reply.HasField("response_body"):
             self.sizes.append(len(reply.response_body.response.body_mutation.streamed_response.body))
@@ -35,11 +41,10 @@ async def test_a_cancelled_stream_frees_all_that_it_held_and_stays_cancelled(rou
     call.send(request_headers={})
     call.send(request_body={"body": bytes(1000), "end_of_stream": routed})
     await until(lambda: call.bench.load(0)[0] if routed else call.buffer.free < ROOM)
-    call.task.cancel()
-    await asyncio.wait([call.task])
+    call.cancel()
+    await until(lambda: asyncio.all_tasks() <= others, 5)
     assert call.task.cancelled()
     assert (call.bench.load(0), call.buffer.free) == ([0, 0, 0], ROOM)
-    await until(lambda: asyncio.all_tasks() <= others, 5)
 
 
 async def test_a_huge_response_goes_back_in_small_pieces_and_none_is_kept():
@@ -54,6 +59,6 @@ async def test_a_huge_response_goes_back_in_small_pieces_and_none_is_kept():
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-        call.task.cancel()
+        call.cancel()
     assert max(call.sizes) < 64_000
     assert held < chunk
