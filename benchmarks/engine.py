@@ -5,6 +5,7 @@ tokenize for real and the other two answer with ids that were made in advance. T
 """
 
 import asyncio
+import functools
 import itertools
 import json
 import sys
@@ -27,6 +28,8 @@ class Engines:
         self._config, self._model = EngineConfig(name, replay_port=None), Model(name)
         self._publishers: list[Publisher] = []
         self._prepared = b""
+        # vllm-router asks every engine at once. Real ones work side by side, so it is charged for only one of them.
+        self._rendered = functools.lru_cache(1)(lambda raw: msgspec.json.encode({"token_ids": self._ids(raw)}))
         self._hashes = (number.to_bytes(8) for number in itertools.count(1))
 
     async def serve(self, number: int) -> str:
@@ -35,7 +38,7 @@ class Engines:
 
         async def render(request):
             raw = await request.read()
-            reply = self._prepared if number >= 2 else msgspec.json.encode({"token_ids": self._ids(raw)})
+            reply = self._prepared if number >= 2 else self._rendered(raw)
             return web.Response(body=reply, content_type="application/json")
 
         async def chat(request):
