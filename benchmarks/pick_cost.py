@@ -51,7 +51,7 @@ async def requests(bed: Testbed, servers: list) -> list[list[object]]:
         rows.append(row(f"Warm 8k turn, {name}", [cpu / AT_ONCE / TURNS for cpu, _ in results]))
     picker = servers[1]
     assert await picker.metric("kvpick_fallbacks_total") == 0
-    assert await picker.metric("kvpick_predicted_cached") > 0.8 * await picker.metric("kvpick_prompt_tokens_total")
+    assert (await picker.state())["hit_rate"] > 0.8
     return rows
 
 
