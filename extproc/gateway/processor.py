@@ -1,7 +1,7 @@
 """The thin loop between one gRPC stream, its exchange and the picker."""
 
 import asyncio
-import time
+import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,7 @@ from extproc.values import RefusedError, Request
 
 log = structlog.get_logger()
 _RESET_SECONDS = 0.05
+_ENDED_DURING_A_WRITE = (grpc.aio.InternalError, asyncio.InvalidStateError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,53 +58,63 @@ class _Stream:
     def __init__(self, processor: Processor, context: Any) -> None:
         self._processor, self._context = processor, context
         self._exchange, self._outbox = Exchange(processor.rules, processor.buffer), Outbox(context.write)
-        self._body_deadline = time.monotonic() + processor.rules.body_seconds
-        self._late_read: asyncio.Future[Any] | None = None
+        self._body_timer: asyncio.TimerHandle | None = None
+        self._giving_up: asyncio.Task[None] | None = None
         self._pick: Pick | None = None
         self.picking = self.cancelled = False
 
     async def run(self) -> None:
-        exchange, outbox = self._exchange, self._outbox
+        exchange, loop = self._exchange, asyncio.get_running_loop()
+        body_deadline = loop.time() + self._processor.rules.body_seconds
         try:
             # We never close first: in duplex mode that silently drops chunks already on their way to us.
-            while (steps := await self._next_steps()) is not None and not self.cancelled:
-                for step in steps:
-                    if isinstance(step, bytes):
-                        await outbox.echo(step)
-                    elif isinstance(step, ProcessingResponse):
-                        await outbox.send(step)
-                    elif isinstance(step, Request):
-                        replies = await self._answer(step)
-                        while replies:
-                            await outbox.send(replies.pop(0))
-                    elif self._pick and isinstance(step, Responded):
-                        self._pick.responded(step.status, step.served_by)
-                    elif self._pick and isinstance(step, FirstChunk):
-                        self._pick.first_token()
-                    elif self._pick and isinstance(step, Usage):
-                        self._pick.reported(step.cached_tokens)
+            while (message := await self._context.read()) is not grpc.aio.EOF and not self.cancelled:
+                if self._giving_up:
+                    await self._giving_up
+                await self._act(exchange.receive(message))
+                if exchange.collecting and not self._body_timer:
+                    self._body_timer = loop.call_at(body_deadline, self._give_up)
             if not self.cancelled:
-                await outbox.flush()
-        except (grpc.aio.InternalError, asyncio.InvalidStateError):
-            pass  # The gateway ended the stream during a write.
+                await self._outbox.flush()
+        except _ENDED_DURING_A_WRITE:
+            pass
         finally:
-            outbox.close()
+            for pending in (self._body_timer, self._giving_up):
+                if pending:
+                    pending.cancel()
+            self._outbox.close()
             exchange.release()
             if self._pick:
                 self._pick.finish(exchange.outcome)
             if exchange.refused:
                 self._processor.metrics.refusals.labels(exchange.refused.reason).inc()
 
-    async def _next_steps(self) -> list[Any] | None:
-        """None at the end of the stream."""
+    def _give_up(self) -> None:
+        """A read cannot be cancelled and made again, so a late body is routed beside the read that waits for it."""
+
+        async def route(steps: list[Any]) -> None:
+            with contextlib.suppress(*_ENDED_DURING_A_WRITE):
+                await self._act(steps)
+
         if self._exchange.collecting:
-            # A read cannot be cancelled and made again, so one that is late is kept for the next call.
-            self._late_read = asyncio.ensure_future(self._context.read())
-            await asyncio.wait([self._late_read], timeout=max(self._body_deadline - time.monotonic(), 0))
-            if not self._late_read.done():
-                return self._exchange.give_up("slow-body")
-        message, self._late_read = await (self._late_read or self._context.read()), None
-        return None if message is grpc.aio.EOF else self._exchange.receive(message)
+            self._giving_up = asyncio.create_task(route(self._exchange.give_up("slow-body")))
+
+    async def _act(self, steps: list[Any]) -> None:
+        for step in steps:
+            if isinstance(step, bytes):
+                await self._outbox.echo(step)
+            elif isinstance(step, ProcessingResponse):
+                await self._outbox.send(step)
+            elif isinstance(step, Request):
+                replies = await self._answer(step)
+                while replies:
+                    await self._outbox.send(replies.pop(0))
+            elif self._pick and isinstance(step, Responded):
+                self._pick.responded(step.status, step.served_by)
+            elif self._pick and isinstance(step, FirstChunk):
+                self._pick.first_token()
+            elif self._pick and isinstance(step, Usage):
+                self._pick.reported(step.cached_tokens)
 
     async def _answer(self, request: Request) -> list[Any]:
         logs.about_request(request.headers.get("x-request-id", ""))

@@ -4,6 +4,8 @@ A key maps to a row with one byte of flags for each endpoint. Rows are interned,
 them in long runs, so a lookup costs about the same for a thousand endpoints as for eight.
 """
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,10 +42,9 @@ class Holders:
         numbers = self._table.read(keys)[1]
         if not len(numbers) or not numbers[0]:
             return np.zeros((2, width))
-        ends = np.append(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1, len(numbers))
-        lengths = ends.astype(np.float64)
-        lengths[1:] -= ends[:-1]
-        rows = b"".join([self._rows[number].ljust(width, b"\0") for number in numbers[ends - 1].tolist()])
+        lasts = [*(numbers[1:] != numbers[:-1]).nonzero()[0].tolist(), len(numbers) - 1]  # Of each run.
+        lengths = [last - previous for previous, last in pairwise([-1, *lasts])]
+        rows = b"".join([self._rows[numbers.item(last)].ljust(width, b"\0") for last in lasts])
         worth = _WORTH.take(np.frombuffer(rows, np.uint8).reshape(-1, width), axis=1)
         worth *= np.logical_and.accumulate(worth > 0, axis=1)
         return np.asarray(lengths @ worth)

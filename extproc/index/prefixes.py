@@ -1,5 +1,7 @@
 """The index of the whole pool: a prompt's keys, and how much of it each endpoint holds."""
 
+import functools
+
 import numpy as np
 
 from extproc.index.cache import Cache
@@ -13,6 +15,7 @@ BYTES_PER_ENTRY = 100  # Both tables together, at their emptiest after growing.
 class Index:
     def __init__(self, secret: bytes, clock: Clock, max_bytes: int = 2**30) -> None:
         self._keyer = Keyer(secret)
+        self._unsalted = functools.lru_cache(64)(self._keyer.root)
         self._holders = Holders()
         self._clock = clock
         self._max_entries = max_bytes // BYTES_PER_ENTRY
@@ -49,7 +52,8 @@ class Index:
         return int.from_bytes(self._keyer.root(None, session, "session")[:8])
 
     def keys(self, prompt: Prompt, adapter: str | None) -> Keys:
-        root = self._keyer.root(adapter, prompt.salt, "bytes" if prompt.source == "approximate" else "tokens")
+        space = "bytes" if prompt.source == "approximate" else "tokens"
+        root = self._keyer.root(adapter, prompt.salt, space) if prompt.salt else self._unsalted(adapter, None, space)
         sequences = prompt.sequences
         return Keys(prompt, lambda size: [Chain(self._keyer.extend(root, s, size), size, len(s)) for s in sequences])
 

@@ -39,8 +39,8 @@ class Table:
         for start in range(0, len(keys) if self._size else 0, _STRIDE):
             some = keys[start : start + _STRIDE]
             buckets = self._buckets(some)
-            hits = np.flatnonzero(self._rows.take(buckets, axis=0) == some[:, None, None])
-            places[start + hits // (2 * _WIDTH)] = buckets.ravel()[hits // _WIDTH] * _WIDTH + hits % _WIDTH
+            hits = (self._rows.take(buckets, axis=0) == some[:, None, None]).ravel().nonzero()[0]
+            places[start + hits // (2 * _WIDTH)] = buckets.take(hits // _WIDTH) * _WIDTH + (hits & _WIDTH - 1)
         return places, self._values.take(places)
 
     def write(self, keys: Words, places: Slots, values: NDArray[Any], keep: NDArray[np.bool_]) -> None:

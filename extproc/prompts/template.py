@@ -19,6 +19,7 @@ from extproc.prompts.content_format import wants_parts
 from extproc.prompts.errors import LoadError, TokenizeError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_UNMETERED_SECONDS = 0.001
 render_seconds = ContextVar("render_seconds", default=limits.RENDER_SECONDS)
 
 
@@ -56,8 +57,7 @@ class _Budget:
     """Some templates take time with the square of the messages, and a thread cannot be stopped from outside."""
 
     def __init__(self) -> None:
-        seconds = render_seconds.get()
-        self._look_at, self._spent_at = time.monotonic() + seconds, time.thread_time() + seconds
+        self._look_at, self._spent_at = time.monotonic() + _UNMETERED_SECONDS, 0.0
 
     def join(self, pieces: Iterable[str]) -> str:
         taken, size = [], 0
@@ -70,9 +70,13 @@ class _Budget:
         return "".join(taken)
 
     def spend(self) -> None:
-        # The CPU clock is the fair one on a busy machine, but reading it is a system call.
-        if time.monotonic() > self._look_at and time.thread_time() > self._spent_at:
+        # The CPU clock is the fair one on a busy machine, but reading it is a system call, which most renders skip.
+        if (now := time.monotonic()) < self._look_at:
+            return
+        self._spent_at = self._spent_at or time.thread_time() + render_seconds.get()
+        if (left := self._spent_at - time.thread_time()) <= 0:
             raise TokenizeError("template-limit", "the chat template takes too long")
+        self._look_at = now + left
 
 
 def _metered(template: nodes.Template) -> Any:
