@@ -27,6 +27,9 @@ class BodyMode(IntEnum):
     FULL_DUPLEX_STREAMED = 4
 
 
+_DUPLEX = int(BodyMode.FULL_DUPLEX_STREAMED)  # Reading an enum's member is slow, and each streamed token does.
+
+
 @dataclass(frozen=True, slots=True)
 class Rules:
     max_body_bytes: int
@@ -143,7 +146,7 @@ class Exchange:
 
     @property
     def _duplex(self) -> bool:
-        return self._request_mode == BodyMode.FULL_DUPLEX_STREAMED
+        return self._request_mode == _DUPLEX
 
     def _request_headers(self, message: Any) -> list[Any]:
         headers = self._request.headers = messages.read_headers(message)
@@ -196,7 +199,7 @@ class Exchange:
 
     def _response_body(self, message: Any) -> list[Any]:
         chunk, last = message.body, message.end_of_stream
-        if self._response_mode == BodyMode.FULL_DUPLEX_STREAMED:
+        if self._response_mode == _DUPLEX:
             out = messages.echo("response_body", chunk, last) if last else [chunk]
         else:
             out = [messages.proceed("response_body")]

@@ -31,19 +31,10 @@ class Outbox:
             await self.flush()
         await self._write(reply)
 
-    async def echo(self, chunk: bytes) -> None:
+    def echo(self, chunk: bytes) -> Awaitable[None]:
         """Hand back a part of the response that is not its last."""
-        small = len(chunk) <= messages.CHUNK_BYTES // _MOST_HELD
-        if self._timer and small and len(self._held) < _MOST_HELD:
-            self._held.append(chunk)
-            return
-        if self._timer or self._writing:
-            await self.flush()
-        if small and (lag := min(self._lags)) >= _SLOW_SECONDS:
-            self._held = [chunk]
-            self._timer = asyncio.get_running_loop().call_later(min(_PASSES * lag, _LONGEST_WAIT), self._release)
-        else:
-            await self._write_chunk(chunk)
+        keeping_up = not (self._timer or self._writing) and self._lags[1] < _SLOW_SECONDS
+        return self._write_chunk(chunk) if keeping_up else self._echo_behind(chunk)
 
     async def flush(self) -> None:
         self._release()
@@ -54,6 +45,18 @@ class Outbox:
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+    async def _echo_behind(self, chunk: bytes) -> None:
+        small = len(chunk) <= messages.CHUNK_BYTES // _MOST_HELD
+        if self._timer and small and len(self._held) < _MOST_HELD:
+            self._held.append(chunk)
+            return
+        await self.flush()
+        if small and (lag := min(self._lags)) >= _SLOW_SECONDS:
+            self._held = [chunk]
+            self._timer = asyncio.get_running_loop().call_later(min(_PASSES * lag, _LONGEST_WAIT), self._release)
+        else:
+            await self._write_chunk(chunk)
 
     def _release(self) -> None:
         if self._timer:

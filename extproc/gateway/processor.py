@@ -72,7 +72,7 @@ class _Stream:
                 if self._giving_up:
                     await self._giving_up
                 await self._act(exchange.receive(message))
-                if exchange.collecting and not self._body_timer:
+                if not (self._pick or self._body_timer) and exchange.collecting:
                     self._body_timer = loop.call_at(body_deadline, self._give_up)
             if not self.cancelled:
                 await self._outbox.flush()

@@ -18,5 +18,6 @@ def error_status(first_chunk: bytes) -> int | None:
 
 
 def cached_tokens(chunk: bytes) -> int | None:
-    found = b'_tokens":' in chunk and _CACHED.search(chunk, max(len(chunk) - _USAGE_BYTES, 0))
+    # On bytes, `in` first raises and catches a TypeError.
+    found = chunk.find(b'_tokens":') >= 0 and _CACHED.search(chunk, max(len(chunk) - _USAGE_BYTES, 0))
     return int(found[1]) if found else None
