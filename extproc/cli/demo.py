@@ -10,7 +10,10 @@ from extproc.cli import terminal
 @click.option("--chats", default=24, type=click.IntRange(1, 500), show_default=True, help="Conversations.")
 @click.option("--turns", default=5, type=click.IntRange(1, 20), show_default=True, help="Turns in each.")
 def demo(engines: int, chats: int, turns: int) -> None:
-    """Compare kvpick with round robin, on simulated engines behind a real Envoy."""
+    """Compare kvpick with round robin, on simulated engines.
+
+    Both run behind a real Envoy. It needs no GPU and no network.
+    """
     import asyncio
 
     import uvloop

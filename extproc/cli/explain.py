@@ -70,15 +70,23 @@ def _show(reply: dict[str, Any]) -> None:
     rows = sorted(reply["endpoints"], key=lambda row: (row["address"] != reply["picked"], row["cost"] or float("inf")))
     overview = terminal.table("Endpoint", "Cached", "Expected", "In flight", "Cost")
     overview.add_column("")
-    terms = terminal.table("Terms of the cost", *map(str.title, (rows and rows[0]["terms"]) or ()))
+    terms = terminal.table("Endpoint")
+    terms.columns[0].no_wrap = True
+    terms.add_column("Cost, in tokens")
     for row in rows:
         cost = f"{row['cost'] / rows[0]['cost']:,.2f}x" if row["cost"] else "-"
         note = "picked" if row["address"] == reply["picked"] else row["ruled_out"] or ""
         counts = (f"{row[name]:,}" for name in ("cached_tokens", "expected_tokens", "in_flight"))
         overview.add_row(row["address"], *counts, cost, note, style="green" if note == "picked" else None)
         if row["terms"]:
-            terms.add_row(row["address"], *(f"{value:,.0f}" for value in row["terms"].values()))
+            terms.add_row(row["address"], _formula(row["terms"]))
     for table in (overview, terms):
         if table.rows:
             console.line()
             console.print(table)
+
+
+def _formula(terms: dict[str, float]) -> str:
+    """As text that wraps, since a column for each term does not fit a terminal."""
+    added = [f"{name}={value:,.0f}" for name, value in terms.items() if name != "crowding"]
+    return f"({' + '.join(added)}) * crowding={terms['crowding']:,.0f}"

@@ -32,7 +32,9 @@ async def test_explain_shows_the_source_the_cache_each_term_and_who_is_ruled_out
     assert "from the picker's own tokenizer" in out
     assert re.search(rf"{engines[1].address} +{cached} +{cached} +0 +1.00x +picked", out)
     assert re.search(rf"{engines[2].address} .* its context is too", out)
-    assert all(term.title() in out for term in (await picker.explain(CHAT, body))["endpoints"][0]["terms"])
+    terms = (await picker.explain(CHAT, body))["endpoints"][0]["terms"]
+    for engine in engines[:2]:
+        assert re.search(rf"{engine.address} +\(" + r"\W+".join(rf"{term}=[\d,]+" for term in terms), out)
     assert "…" not in out
     _, out, _ = await run(*command, "--json", stdin=path.read_bytes())
     assert json.loads(out)["picked"] == engines[1].address
