@@ -92,6 +92,7 @@ async def test_the_gpu_beats_cpu_memory_which_beats_storage_which_beats_nothing(
     for engine, medium in zip(engines, ["GPU", "CPU", "STORAGE"], strict=False):
         await picker.settled(*engines)
         assert (await front.send(COMPLETIONS, completion(prompt))).engine == engine.address
+        await picker.settled()  # A prompt that is still in flight outlasts a clear.
         await engine.publish(removed(hashes, medium=medium), {"type": "AllBlocksCleared"})
 
 
