@@ -9,8 +9,10 @@ BUILDER ?= docker
 demo: .venv/.installed
 	$(BIN)/kvpick demo
 
+# Tests start many pickers, and each would compile the source again where Python is told to write no bytecode.
 test: .venv/.installed .tools/.installed
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/python -m compileall -q extproc
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
