@@ -50,6 +50,8 @@ async def main() -> None:
     def encoded(body: dict) -> bytes:
         return json.dumps(body).encode()
 
+    for payload in traffic.filled():  # Or a table that happens to double would count against one batch.
+        await apply(payload)
     inputs = {
         "A cold chat of 8k tokens": (lambda n: chats.turn(chats.history(8192 * n)), pick),
         "A chat of 100 messages": (lambda n: encoded(chat(*chats.history(300) * 10 * n)), pick),
