@@ -10,6 +10,7 @@ import grpc
 import structlog
 
 from extproc.gateway.exchange import Buffer, Exchange, FirstChunk, Responded, Rules, Usage
+from extproc.gateway.leaks import freed
 from extproc.gateway.outbox import Outbox
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
 from extproc.pick import Pick
@@ -57,7 +58,8 @@ class Processor:
 class _Stream:
     def __init__(self, processor: Processor, context: Any) -> None:
         self._processor, self._context = processor, context
-        self._exchange, self._outbox = Exchange(processor.rules, processor.buffer), Outbox(context.write)
+        self._exchange = Exchange(processor.rules, processor.buffer)
+        self._outbox = Outbox(lambda reply: freed(context.write(reply)))
         self._body_timer: asyncio.TimerHandle | None = None
         self._giving_up: asyncio.Task[None] | None = None
         self._pick: Pick | None = None

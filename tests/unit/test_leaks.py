@@ -1,0 +1,65 @@
+"""Writes that fail on a real gRPC stream, weighed by the C allocator."""
+
+import asyncio
+import ctypes
+import gc
+import queue
+
+import grpc
+
+from extproc.gateway.leaks import freed
+
+WRITES = 600
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_int * 7), ("in_use", ctypes.c_int), ("after", ctypes.c_int * 2))
+
+
+def native_bytes():
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = Mallinfo
+    return mallinfo().in_use
+
+
+def leave(channel):
+    for _ in range(WRITES):
+        requests = queue.Queue()
+        call = channel.stream_stream("/Test/Leave")(iter(requests.get, None))
+        assert next(call) == b"first"
+        call.cancel()
+        requests.put(None)
+
+
+async def test_a_write_to_a_client_that_left_fails_and_keeps_no_memory():
+    failures = asyncio.Queue()
+
+    async def answer(context):
+        await freed(context.write(b"first"))
+        await context.read()
+        try:
+            await freed(context.write(b"late"))
+        except grpc.aio.InternalError:
+            failures.put_nowait(None)
+
+    async def handle(_, context):
+        await asyncio.shield(answer(context))
+
+    async def weigh(channel):
+        await asyncio.to_thread(leave, channel)
+        for _ in range(WRITES):
+            await asyncio.wait_for(failures.get(), 30)
+        return native_bytes()
+
+    methods = {"Leave": grpc.stream_stream_rpc_method_handler(handle)}
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Test", methods)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    try:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            warm, first, second = [await weigh(channel) for _ in range(3)]
+    finally:
+        await server.stop(0)
+    # A leak shows in every round, and a pool that grows in only some.
+    assert min(first - warm, second - first) < 150 * WRITES
