@@ -91,6 +91,9 @@ class App:
 
     async def _start(self) -> None:
         settings, stack = self.settings, self._stack
+        traces = Traces() if settings.tracing else None
+        if traces:
+            stack.push_async_callback(asyncio.to_thread, traces.close)
         self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
         stack.push_async_callback(self._engines.close)
         picker = self.picker = Picker(settings, self.fleet, await self._read_prompts(), self.metrics)
@@ -98,13 +101,10 @@ class App:
         self.state = State(self.fleet, picker, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
         await self._follow_pool()
         if not self._only_watching:
-            await self._listen()
+            await self._listen(traces)
 
-    async def _listen(self) -> None:
+    async def _listen(self, traces: Traces | None) -> None:
         settings, stack, picker = self.settings, self._stack, self.picker
-        traces = Traces() if settings.tracing else None
-        if traces:
-            stack.push_async_callback(asyncio.to_thread, traces.close)
         self.gateway = Gateway(settings, picker, self.metrics, self.checks, traces)
         stack.push_async_callback(self.gateway.stop)
         await self.gateway.start()

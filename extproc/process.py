@@ -14,7 +14,6 @@ from extproc.gateway import tls
 from extproc.gateway.proxy import find_envoy
 from extproc.settings import Settings, SettingsError
 from extproc.telemetry.checks import Checks, Finding
-from extproc.telemetry.traces import Traces
 
 log = structlog.get_logger()
 _GC_ALLOCATIONS = 10_000  # At Python's 700, one pass over a few hundred streams sets off collections that free nothing.
@@ -27,8 +26,6 @@ async def diagnose(settings: Settings) -> dict[str, Any]:
             tls.credentials(settings.cert_path, Checks())
         if settings.proxy_port:
             find_envoy()
-        if settings.tracing:
-            Traces().close()
         async with App(settings, only_watching=True) as app:
             return await app.examine()
     except SettingsError as error:

@@ -1,5 +1,6 @@
 """The picker's settings. Each field is a flag of `kvpick serve` and an environment variable, and is described here."""
 
+import ipaddress
 import json
 import os
 import re
@@ -21,7 +22,12 @@ class SettingsError(Exception):
 
 def cannot_listen(flag: str, host: str, port: int, error: OSError) -> SettingsError:
     cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-    return SettingsError(f"cannot listen on {host} port {port}: {cause}; change {flag} or --bind-address")
+    flags = flag if flag == "--admin-port" else f"{flag} or --bind-address"
+    return SettingsError(f"cannot listen on {host} port {port}: {cause}; change {flags}")
+
+
+def ip(text: str) -> str:
+    return str(ipaddress.ip_address(text.strip().strip("[]")))
 
 
 def size(text: str) -> int:
@@ -122,7 +128,7 @@ class Settings:
     fallback_endpoints: int = _flag("0", count, "N", "Runners-up to list after the destination. Not every gateway can.")
     emit_endpoint_scores: bool = _flag(False, bool, "BOOL", "Put every candidate's score in the metadata.")
 
-    bind_address: str | None = _flag(None, str, "IP", "Default: all interfaces with --pool-name, else loopback.")
+    bind_address: str | None = _flag(None, ip, "IP", "Default: all interfaces with --pool-name, else loopback.")
     grpc_port: int = _flag(9002, port, "PORT", "The ext-proc port.")
     grpc_health_port: int = _flag(9003, port, "PORT", "Plaintext gRPC health.")
     metrics_port: int = _flag(9090, port, "PORT", "Prometheus metrics.")

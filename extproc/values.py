@@ -83,6 +83,7 @@ class Request:
     subset: frozenset[str] | None = None
     patience: float | None = None  # Seconds until the gateway gives up on our answer, where it has a limit.
     unread: str | None = None  # Why the body, or the part of it that has come, is not to be tokenized.
+    trial: bool = False  # Only to be explained, so it is not counted.
 
 
 @dataclass(slots=True)

@@ -31,6 +31,7 @@ async def explain(picker: Picker, request: Request) -> dict[str, Any]:
             rows[slot]["cost"] = float(choice.costs.total[at])
             rows[slot]["terms"] = {name: float(getattr(choice.costs, name)[at]) for name in TERMS}
     prefill, prompt = choice and choice.prefill, job.prompt
+    listed = {name for endpoint in fleet.pool for name in endpoint.facts.models | endpoint.facts.adapters}
     return {
         "picked": choice and choice.endpoint.address,
         "prefiller": prefill and prefill.endpoint.address,
@@ -38,6 +39,7 @@ async def explain(picker: Picker, request: Request) -> dict[str, Any]:
         "fallback": prompt.fallback,
         "tokens": prompt.length,
         "model": prompt.model,
+        "model_listed": prompt.model in listed if prompt.model and listed else None,
         "adapter": job.adapter,
         "priority": job.priority,
         "prompts": [known_ids(ids).tolist() for ids in prompt.sequences if prompt.source != "approximate"],

@@ -64,7 +64,8 @@ class Admin:
 
     async def _explain(self, http: web.Request) -> web.Response:
         headers = {name.lower(): value for name, value in http.headers.items()}
-        return _json(await explain(self._picker, Request(f"/{http.match_info['path']}", await http.read(), headers)))
+        request = Request(f"/{http.match_info['path']}", await http.read(), headers, trial=True)
+        return _json(await explain(self._picker, request))
 
 
 def _json(value: Any) -> web.Response:

@@ -16,6 +16,7 @@ _PATHS = {
     "input_ids": "/generate",
     "text": "/generate",
 }
+_FRAMING = ("content-length", "content-encoding", "transfer-encoding")  # Of a captured request, and not true of ours.
 _SOURCES = {
     "given": "given in the request",
     "local": "from the picker's own tokenizer",
@@ -38,9 +39,10 @@ def explain(file: BinaryIO, path: str | None, headers: tuple[str, ...], admin_po
     """
     if file.isatty():
         raise click.UsageError("give a file with a request's body, or pipe one in")
-    if not all(":" in header for header in headers):
-        raise click.UsageError("--header must look like 'NAME: VALUE'")
-    body, named = file.read(), {name.strip(): value.strip() for name, value in (h.split(":", 1) for h in headers)}
+    if not all(":" in header and header.isascii() for header in headers):
+        raise click.UsageError("--header must look like 'NAME: VALUE', in ASCII")
+    pairs = ([part.strip() for part in header.split(":", 1)] for header in headers)
+    body, named = file.read(), {name: value for name, value in pairs if name.lower() not in _FRAMING}
     reply = remote.ask(admin_port, f"/explain/{(path or _guess_path(body)).lstrip('/')}", body, named)
     if as_json:
         click.echo(json.dumps(reply))
@@ -63,6 +65,8 @@ def _show(reply: dict[str, Any]) -> None:
     cause = f" ({reply['fallback']})" if reply["fallback"] else ""
     lines = [f"{reply['tokens']:,} tokens, {_SOURCES[reply['token_source']]}{cause}."]
     lines += [f"{name.title()}: {reply[name]}" for name in ("adapter", "priority", "prefiller") if reply[name]]
+    if reply["model_listed"] is False:
+        lines.append("No endpoint lists this model, so the engine will probably refuse it.")
     lines.append(f"It would go to {reply['picked']}." if reply["picked"] else "No endpoint would take it.")
     for line in lines:
         console.print(terminal.printable(line))

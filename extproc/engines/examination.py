@@ -58,22 +58,26 @@ class Examination:
         elif not port_contested:
             if seen.prefix_caching:
                 yield Finding("prefix-caching", "ok", "It is on.")
-            yield (events := await self._events(seen.block_size or self._fleet.index[self._endpoint].block_size))
+            reported = await survey.read_ports(self._client, self._endpoint)
+            block_size = seen.block_size or self._fleet.index[self._endpoint].block_size
+            yield (events := await self._events(reported, block_size))
             if events.level != "failure":
-                yield await self._replay()
+                yield await self._replay(reported)
         try:
             async for finding in self._tokens(model):
                 yield finding
         except TokenizeError as error:
             effect = "Our ids cannot be confirmed." if model else "With no tokenizer here, routing is only approximate."
             yield Finding("token-ids", "warning" if model else "failure", f"{effect} {error}")
+            if model and not model.has_template:
+                yield _no_template(model, "Chats are routed only approximately.")
 
     async def _http(self) -> Finding:
         try:
             await survey.read_models(self._client, self._endpoint)
         except EngineError as error:
             if error.status in (401, 403):
-                remedy = "Give its key with --engine-api-key-file (Helm: engineApiKeySecret.name)."
+                remedy = "Its key is missing or wrong in --engine-api-key-file (Helm: engineApiKeySecret.name)."
             elif error.status is None:
                 remedy = (
                     "See that the engine runs with --host 0.0.0.0, that this is its --port (Helm: pool.targetPorts), "
@@ -87,14 +91,14 @@ class Examination:
             return Finding("http", "warning", "/v1/models lists no model. See that this is the engine's --port.")
         return Finding("http", "ok", f"It serves {', '.join(sorted(self._endpoint.facts.models))}.")
 
-    async def _events(self, block_size: int) -> Finding:
-        endpoint, reported = self._endpoint, await survey.read_ports(self._client, self._endpoint)
+    async def _events(self, reported: survey.Ports | None, block_size: int) -> Finding:
+        endpoint = self._endpoint
         self._ports.reported(endpoint, reported)
         if reported and not reported[0]:
             return Finding("events", "failure", f"It publishes no KV events. Start it with {_EVENTS_FLAG}.")
         source = self._ports.choose(endpoint)
         assert source
-        port = int(source.events.rpartition(":")[2])
+        port = _port(source.events)
         remedy = f"Start it with {_EVENTS_FLAG}, or give its port with --kv-events-port, and see {_NETWORK}."
         if reported and reported[0] == port:
             remedy = f"Its --kv-events-config must have an endpoint such as tcp://*:{port}. Also see {_NETWORK}."
@@ -124,17 +128,18 @@ class Examination:
             lambda: endpoint in self._fleet.pool and index.overlap(keys).cached[0, endpoint.slot], PATIENCE_SECONDS
         )
 
-    async def _replay(self) -> Finding:
+    async def _replay(self, reported: survey.Ports | None) -> Finding:
         source = self._ports.choose(self._endpoint)
         if not source or not source.replay:
             remedy = 'Add "replay_endpoint": "tcp://*:5558" to its --kv-events-config, or give --kv-replay-port.'
             return Finding("replay", "warning", f"It has none, so missed events cannot be recovered. {remedy}")
-        if (await sockets.replay(self._context, source.replay, 2**62))[1]:
-            return Finding("replay", "ok", "It answers.")
-        remedy = f"Make --kv-replay-port the replay_endpoint of its --kv-events-config, and see {_NETWORK}."
-        return Finding(
-            "replay", "failure", f"Nothing answers on replay port {source.replay.rpartition(':')[2]}. {remedy}"
-        )
+        port, remedy = _port(source.replay), "Make --kv-replay-port the replay_endpoint of its --kv-events-config"
+        if not (await sockets.replay(self._context, source.replay, 2**62))[1]:
+            return Finding("replay", "failure", f"Nothing answers on replay port {port}. {remedy}, and see {_NETWORK}.")
+        # Where the event port differs too, the ports are probably mapped.
+        if reported and reported[0] == _port(source.events) and reported[1] != port:
+            return Finding("replay", "failure", f"Replay port {port} is not the one that it reports. {remedy}.")
+        return Finding("replay", "ok", "It answers.")
 
     async def _tokens(self, model: Model | None) -> AsyncIterator[Finding]:
         agrees = await self._agrees(model, "/completions", {"prompt": PROBE_TEXT})
@@ -156,12 +161,13 @@ class Examination:
             try:
                 verdicts.append(await self._agrees(model, "/chat/completions", body))
             except TokenizeError as error:
-                if (
-                    error.reason != "engine-refused"
-                ):  # Not every template takes a system message, nor every engine tools.
+                # Not every template takes a system message, nor every engine tools.
+                if error.reason != "engine-refused":
                     raise
         if not verdicts:
             return Finding("chat-template", "warning", "The engine takes no chats. It may need --chat-template.")
+        if not model.has_template:
+            return _no_template(model, "The engine tokenizes chats for us, which is exact but slower.")
         if all(verdicts):
             return Finding("chat-template", "ok", "Chats get the engine's ids.")
         remedy = (
@@ -180,3 +186,12 @@ class Examination:
             return model is not None and np.array_equal(query.tokenized(model, None).sequences, theirs)
         except TokenizeError:
             return False
+
+
+def _port(address: str) -> int:
+    return int(address.rpartition(":")[2])
+
+
+def _no_template(model: Model, effect: str) -> Finding:
+    remedy = "If the engine has one, give it with --chat-template (Helm: flags)."
+    return Finding("chat-template", "warning", f"{model.name} has no chat template. {effect} {remedy}")

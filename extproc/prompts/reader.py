@@ -54,10 +54,11 @@ class PromptReader:
         except Exception as error:
             log.error("tokenizing failed; routing on load", exception=unquoted(error))
             reason = "error"
-        return self._fallen_back(Prompt("none", (), max(len(request.body) // 4, 1), exact=False), reason)
+        return self._fallen_back(request, Prompt("none", (), max(len(request.body) // 4, 1), exact=False), reason)
 
-    def _fallen_back(self, prompt: Prompt, reason: str) -> Prompt:
-        self._metrics.fallbacks.labels(reason).inc()
+    def _fallen_back(self, request: Request, prompt: Prompt, reason: str) -> Prompt:
+        if not request.trial:
+            self._metrics.fallbacks.labels(reason).inc()
         prompt.fallback = reason
         return prompt
 
@@ -89,7 +90,7 @@ class PromptReader:
                 return query.prompt("engine", ids)
             if switched and (trouble := self._renderer.trouble):
                 self._sources.used(api.name, query.is_chat, "approximate", trouble)
-        return self._fallen_back(await self._work(small, deadline, query.approximated), reason)
+        return self._fallen_back(request, await self._work(small, deadline, query.approximated), reason)
 
     def _in_process(self, api: apis.Api, body: bytes) -> tuple[Query, Prompt | TokenizeError | None]:
         local = self._local

@@ -82,4 +82,6 @@ def _cause(error: Exception) -> str:
         return "has a certificate that we do not trust. Add ?ssl_ca_certs=FILE to --redis-url."
     if isinstance(error, redis.exceptions.ConnectionError | OSError):
         return "cannot be reached. See that it runs and that --redis-url is right."
+    if isinstance(error, redis.exceptions.InvalidResponse):
+        return "does not answer as Redis does. Mend the port in --redis-url."
     return f"refuses a command ({type(error).__name__}). It must be a writable primary, not in cluster mode."

@@ -16,9 +16,15 @@ def about_request(request_id: str) -> None:
     structlog.contextvars.bind_contextvars(request_id=_UNSAFE.sub("_", request_id[:128]))
 
 
-def unquoted(error: Exception) -> str:
+def unquoted(error: BaseException) -> str:
     """A traceback without the error's message, which may quote a prompt."""
     return "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
+
+
+def _without_message(record: logging.LogRecord) -> bool:
+    if record.exc_info and (error := record.exc_info[1]):
+        record.msg, record.args, record.exc_info = f"{record.getMessage()}\n{unquoted(error)}", (), None
+    return True
 
 
 def configure(encoder: str | None, level: str = "info") -> None:
@@ -44,3 +50,4 @@ def configure(encoder: str | None, level: str = "info") -> None:
     strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(foreign_pre_chain=common, processors=[strip, *render]))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("aiohttp.server").addFilter(_without_message)  # It quotes a request that it cannot parse.

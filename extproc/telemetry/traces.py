@@ -20,8 +20,11 @@ class Traces:
         except ImportError as error:
             raise SettingsError("--tracing needs OpenTelemetry: install kvpick with its `otel` extra") from error
         resource = Resource.create({"service.name": "kvpick"}).merge(OTELResourceDetector().detect())
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        try:
+            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        except Exception as error:  # The library has no common type for a bad variable.
+            raise SettingsError(f"--tracing cannot use its OTEL_ variables: {error}") from error
         self._tracer, self._extract = self._provider.get_tracer("kvpick"), extract
 
     def start(self, *carriers: Mapping[str, str]) -> "Span":

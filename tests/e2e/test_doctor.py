@@ -1,6 +1,7 @@
 """Each way to break a set-up, and what doctor says of it."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -65,6 +66,21 @@ async def test_an_event_port_of_another_engine_is_found_by_a_test_prompt(rig, mo
     assert "did not announce a test prompt" in found["events"][1]
 
 
+async def test_a_replay_port_of_another_engine_is_named(rig):
+    ours, other = await rig.engines(2)
+    found = trouble(await diagnose(Settings(endpoint=(f"{ours.address},replay={other.replay_port}",))))
+    assert "not the one that it reports" in found["replay"][1]
+
+
+@pytest.mark.parametrize(("tokenizing", "effect"), [(True, "exact but slower"), (False, "only approximately")])
+async def test_a_missing_template_is_named_whether_or_not_the_engine_tokenizes(rig, tmp_path, tokenizing, effect):
+    (engine,) = await rig.engines(1, render=tokenizing, tokenize=tokenizing)
+    shutil.copy(f"{rig.model}/tokenizer.json", tmp_path)
+    _, detail = trouble(await diagnose(Settings(endpoint=(engine.address,), tokenizer=str(tmp_path))))["chat-template"]
+    assert "has no chat template" in detail
+    assert effect in detail
+
+
 async def test_a_model_that_only_the_engines_have_is_a_warning_with_a_hint(rig):
     (engine,) = await rig.engines(1)
     engine.config.model = "/models/only-there"
@@ -84,6 +100,7 @@ async def test_redis_faults_are_told_apart(rig, tmp_path):
 
     assert "--redis-password" in await said(replace(sound, redis_password="pa55 but wrong"))
     assert "cannot be reached" in await said(replace(sound, redis_url=f"redis://127.0.0.1:{free_port()}"))
+    assert "not answer as Redis does" in await said(replace(sound, redis_url=f"redis://{engine.address}"))
     await redis.client.config_set("maxmemory", 1)
     assert "maxmemory" in await said(sound)
     await redis.client.config_set("maxmemory", 0)

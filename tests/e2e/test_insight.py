@@ -36,11 +36,13 @@ async def test_explain_shows_the_source_the_cache_each_term_and_who_is_ruled_out
     for engine in engines[:2]:
         assert re.search(rf"{engine.address} +\(" + r"\W+".join(rf"{term}=[\d,]+" for term in terms), out)
     assert "…" not in out
-    _, out, _ = await run(*command, "--json", stdin=path.read_bytes())
+    _, out, _ = await run(*command, "--json", "-H", "Content-Length: 5", stdin=path.read_bytes())
     assert json.loads(out)["picked"] == engines[1].address
     _, out, _ = await run(*command, stdin=json.dumps(chat("Hi", model="\x1b[2J[bold]\ud800")).encode())
     assert r"Adapter: \x1b[2J[bold]\ud800" in out
+    assert "No endpoint lists this model" in out
     assert "(invalid-body)" in (await run(*command, stdin=b'{"messages": 3}'))[1]
+    assert await picker.metric("kvpick_fallbacks_total") == 0
 
 
 async def test_top_prints_one_plain_table_with_failing_checks_first(rig):
@@ -107,7 +109,10 @@ async def test_logs_carry_the_request_id_and_no_prompt_or_credential(rig, tmp_pa
     front = await rig.front(picker)
     for number, body in enumerate([chat("private words"), {"messages": "private words"}, b"private words"]):
         await front.send(CHAT, body, headers={"x-request-id": f'id {number}"', "authorization": "Bearer engine-key"})
-    await until(lambda: "id_2_" in "".join(picker.log))
+    _, writer = await asyncio.open_connection("127.0.0.1", picker.ports["admin_port"])
+    writer.write(b"POST /explain/v1/completions HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nprivate\r\n")
+    await until(lambda: all(each in "".join(picker.log) for each in ("id_2_", "Error handling request")))
+    writer.close()
     picks = [line for line in map(json.loads, picker.log) if line["event"] == "pick"]
     assert [(line["request_id"], line["endpoint"]) for line in picks] == [
         (f"id_{n}_", engine.address) for n in range(3)
@@ -169,6 +174,10 @@ async def test_help_loads_no_heavy_library(command):
         ("top --admin-port=1", b"", "no picker answers on port 1"),
         ("doctor --admin-port=1", b"", "no picker answers on port 1"),
         ("doctor --hold-timeout=soon", b"", "--hold-timeout"),
+        ("doctor --tokenizer=other", b"", "to try --tokenizer"),
+        ("doctor --bind-address=127.0.0.1.1", b"", "--bind-address"),
+        ("explain --admin-port=1 -H x:☃", b"{}", "--header"),
+        ("serve --endpoint=127.0.0.1:1 --tracing", b"", "OTEL_"),
         ("explain /no/such/file", b"", "No such file"),
         ("explain --admin-port=1", b'{"prompt": ', "line 1 column 12"),
         ("explain --admin-port=1", b"[]", "--path"),
@@ -177,7 +186,8 @@ async def test_help_loads_no_heavy_library(command):
     ],
 )
 async def test_a_mistake_gets_one_line(arguments, stdin, message):
-    status, out, err = await run(*KVPICK, *arguments.split(), stdin=stdin)
+    env = {"OTEL_EXPORTER_OTLP_COMPRESSION": "zip"}
+    status, out, err = await run(*KVPICK, *arguments.split(), stdin=stdin, env=env)
     assert status
     assert (out, err.count("\n")) == ("", 1)
     assert message in err

@@ -53,8 +53,9 @@ async def test_bodies_past_each_limit_fall_back_under_a_cap_on_memory_and_time(r
 
         await until(free)
         assert cpu_seconds(picker.process.pid) - before < CPU_SECONDS, number
-    assert await picker.metric("kvpick_fallbacks_total") >= len(cases)
-    assert await picker.metric('kvpick_fallbacks_total{reason="error"}') == 0
+    assert (await (await rig.front(picker)).send(*cases[2][:2])).status == 200
+    assert await picker.metric('kvpick_fallbacks_total{reason="too-large"}') == 1
+    assert not any('"level": "error"' in line for line in picker.log)
 
 
 async def test_a_template_too_slow_for_the_loop_is_still_rendered_exactly(rig, monkeypatch):
