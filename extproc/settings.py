@@ -159,7 +159,7 @@ class Settings:
 
     @property
     def listen_host(self) -> str:
-        return (self.bind_address or (_all_interfaces() if self.pool_name else "127.0.0.1")).strip("[]")
+        return self.bind_address or (_all_interfaces() if self.pool_name else "127.0.0.1")
 
     def validate(self) -> None:
         static = bool(self.endpoint or self.endpoints_file)

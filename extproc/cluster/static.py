@@ -66,7 +66,7 @@ class StaticPool:
                 member = parse_endpoint(text)
                 member = replace(member, host=await self._resolve(member.host))
                 if members.setdefault((member.host, member.port), member) != member:
-                    raise ValueError(f"{text!r} repeats an endpoint with other event ports")
+                    raise ValueError(f"{text!r} repeats an endpoint with other options")
             except ValueError as error:
                 raise SettingsError(f"{place}: {error}") from error
         return list(members.values())

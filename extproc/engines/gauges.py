@@ -35,7 +35,7 @@ class Gauges:
     usage: float | None = None  # The share of the cache that running requests hold.
     max_adapters: int | None = None
     active_adapters: frozenset[str] = frozenset()
-    generated: float | None = None  # Output tokens, ever.
+    generated: float | None = None  # Output tokens, ever. It tells a steadily busy engine from frozen gauges.
     asleep: bool = False
     emptied: bool = False  # It sleeps so deeply that it has given up its cache.
 
