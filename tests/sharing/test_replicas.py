@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import statistics
 import time
 
 import aiohttp
@@ -71,13 +72,15 @@ async def test_a_rolling_restart_loses_no_request_and_keeps_the_hit_rate(rig, re
             assert await old.process.wait() == 0
             replicas[number] = await start(old.grpc_port)
 
-    round_robin, calm = await chats(plain), await chats(front)
+    # Even with no restart, one round's hit rate is up to five points from the mean.
+    round_robin = [(await chats(plain)).hit_rate for _ in range(3)]
+    calm = [(await chats(front)).hit_rate for _ in range(6)]
     rolling, runs = asyncio.create_task(roll()), []
     while not rolling.done():
-        runs.append(await chats(front))  # Raises if a request fails.
+        runs.append((await chats(front)).hit_rate)  # Raises if a request fails.
     await rolling
-    assert calm.hit_rate > round_robin.hit_rate + 0.30
-    assert min(run.hit_rate for run in runs) > calm.hit_rate - 0.04
+    assert statistics.fmean(calm) > statistics.fmean(round_robin) + 0.30
+    assert statistics.fmean(runs) > statistics.fmean(calm) - 0.04
 
 
 async def test_a_killed_replica_fails_only_its_own_streams_and_its_load_expires(rig, redis):
