@@ -20,9 +20,8 @@ class SettingsError(Exception):
     """The picker cannot start as it is set up. The message is one line that says what to change."""
 
 
-def cannot_listen(flag: str, host: str, port: int, error: OSError) -> SettingsError:
+def cannot_listen(flags: str, host: str, port: int, error: OSError) -> SettingsError:
     cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-    flags = flag if flag == "--admin-port" else f"{flag} or --bind-address"
     return SettingsError(f"cannot listen on {host} port {port}: {cause}; change {flags}")
 
 

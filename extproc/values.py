@@ -59,6 +59,11 @@ class EngineFacts:
     garbled_at: float | None = None
     lost_at: float | None = None
 
+    @property
+    def names(self) -> frozenset[str]:
+        """What a request may give as its model."""
+        return self.models | self.adapters
+
 
 class Endpoint:
     """One stay of a member in the pool. It compares by identity, so a late release cannot touch a successor."""

@@ -31,7 +31,7 @@ async def explain(picker: Picker, request: Request) -> dict[str, Any]:
             rows[slot]["cost"] = float(choice.costs.total[at])
             rows[slot]["terms"] = {name: float(getattr(choice.costs, name)[at]) for name in TERMS}
     prefill, prompt = choice and choice.prefill, job.prompt
-    listed = {name for endpoint in fleet.pool for name in endpoint.facts.models | endpoint.facts.adapters}
+    listed = {name for endpoint in fleet.pool for name in endpoint.facts.names}
     return {
         "picked": choice and choice.endpoint.address,
         "prefiller": prefill and prefill.endpoint.address,

@@ -32,19 +32,20 @@ class Admin:
         public = [web.get("/metrics", self._get_metrics)]
         private = [*public, web.get("/state", self._get_state), web.post("/explain/{path:.*}", self._explain)]
         private.append(web.post("/doctor", self._doctor))
-        self.metrics_port = await self._serve(public, "--metrics-port", settings.listen_host, settings.metrics_port)
+        flags = "--metrics-port or --bind-address"
+        self.metrics_port = await self._serve(public, flags, settings.listen_host, settings.metrics_port)
         self.port = await self._serve(private, "--admin-port", "127.0.0.1", settings.admin_port)
 
     async def stop(self) -> None:
         for runner in self._runners:
             await runner.cleanup()
 
-    async def _serve(self, routes: list[web.RouteDef], flag: str, host: str, port: int) -> int:
+    async def _serve(self, routes: list[web.RouteDef], flags: str, host: str, port: int) -> int:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
         except OSError as error:
-            raise cannot_listen(flag, host, port, error) from error
+            raise cannot_listen(flags, host, port, error) from error
         application = web.Application(client_max_size=self._settings.max_body_bytes + 1)
         application.add_routes(routes)
         self._runners.append(runner := web.AppRunner(application, access_log=None, shutdown_timeout=1))

@@ -78,5 +78,5 @@ class State(Collector):
             "event_errors": endpoint.facts.garbled,
             "asleep": endpoint.facts.asleep,
             "events_connected": endpoint.facts.publishes,
-            "models": sorted(endpoint.facts.models | endpoint.facts.adapters),
+            "models": sorted(endpoint.facts.names),
         }

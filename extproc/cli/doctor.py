@@ -32,7 +32,7 @@ def doctor(as_json: bool, **values: Any) -> None:
         logs.configure(settings.zap_encoder, values["log_level"] or "error")
         report = uvloop.run(diagnose(settings))
     else:
-        _refuse_unused(values.keys() - {"admin_port"})
+        _refuse_unused_flags()
         report = remote.ask(settings.admin_port, "/doctor", b"", seconds=600)
     if as_json:
         click.echo(json.dumps(report, indent=2))
@@ -41,12 +41,14 @@ def doctor(as_json: bool, **values: Any) -> None:
     raise click.exceptions.Exit(0 if report["ok"] else 1)
 
 
-def _refuse_unused(names: set[str]) -> None:
+def _refuse_unused_flags() -> None:
     """Variables pass, since a pod's own are set when doctor runs in it."""
-    source = click.get_current_context().get_parameter_source
-    if given := sorted(name for name in names if source(name) is click.core.ParameterSource.COMMANDLINE):
-        flag = "--" + given[0].replace("_", "-")
-        raise click.UsageError(f"a running picker is checked as it is; to try {flag}, add --endpoint or --pool-name")
+    context = click.get_current_context()
+    for option in context.command.params:
+        given = context.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
+        if given and (flag := option.opts[0]) not in ("--admin-port", "--json"):
+            remedy = f"to try {flag}, add --endpoint or --pool-name"
+            raise click.UsageError(f"a running picker is checked as it is; {remedy}")
 
 
 def _show(checks: list[dict[str, Any]]) -> None:

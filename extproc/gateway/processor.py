@@ -43,15 +43,14 @@ class Processor:
         # grpcio leaks native memory for each read or write that is cancelled, and a gateway cancels most streams.
         # So the stream runs in a task of its own, where such a read just ends.
         stream = _Stream(self, context)
-        task = asyncio.create_task(stream.run())
         try:
-            await asyncio.shield(task)
+            await asyncio.shield(stream.run())
             # Envoy resets a stream just after closing it, and a status that fails to be sent leaks as well.
             await asyncio.sleep(_RESET_SECONDS)
         except asyncio.CancelledError:
             stream.cancelled = True
             if stream.picking:
-                task.cancel()
+                stream.picking.cancel()
             raise
 
 
@@ -63,7 +62,8 @@ class _Stream:
         self._body_timer: asyncio.TimerHandle | None = None
         self._giving_up: asyncio.Task[None] | None = None
         self._pick: Pick | None = None
-        self.picking = self.cancelled = False
+        self.picking: asyncio.Task[Any] | None = None
+        self.cancelled = False
 
     async def run(self) -> None:
         exchange, loop = self._exchange, asyncio.get_running_loop()
@@ -76,6 +76,8 @@ class _Stream:
                 await self._act(exchange.receive(message))
                 if not (self._pick or self._body_timer) and exchange.collecting:
                     self._body_timer = loop.call_at(body_deadline, self._give_up)
+            if self._giving_up:
+                await self._giving_up
             if not self.cancelled:
                 await self._outbox.flush()
         except _ENDED_DURING_A_WRITE:
@@ -124,7 +126,7 @@ class _Stream:
         traces = self._processor.traces
         span = traces and traces.start(dict(self._context.invocation_metadata()), request.headers)
         facts: dict[str, str | int] = {"refusal": "client-left"}
-        self.picking = True
+        self.picking = asyncio.current_task()
         try:
             self._pick = await self._processor.picker.pick(request)
             facts = self._pick.route.summary()
@@ -133,7 +135,7 @@ class _Stream:
             facts = {"refusal": error.reason}
             return self._exchange.refuse(error)
         finally:
-            self.picking = False
+            self.picking = None
             log.debug("pick", **facts)
             if span:
                 span.set_attributes({f"kvpick.{name}": value for name, value in facts.items()})

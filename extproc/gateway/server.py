@@ -73,7 +73,7 @@ class Gateway:
         await self._probes.stop(None)
 
     def _bind(self, server: Any, flag: str, port: int, credentials: Any) -> int:
-        host = self._settings.listen_host
+        host, flags = self._settings.listen_host, f"{flag} or --bind-address"
         try:
             # gRPC logs a failure at length and raises without the cause, so try the address first.
             socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
@@ -82,6 +82,6 @@ class Gateway:
                 server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
             )
         except OSError as error:
-            raise cannot_listen(flag, host, port, error) from error
+            raise cannot_listen(flags, host, port, error) from error
         except RuntimeError as error:
-            raise cannot_listen(flag, host, port, OSError(errno.EADDRINUSE, "")) from error
+            raise cannot_listen(flags, host, port, OSError(errno.EADDRINUSE, "")) from error

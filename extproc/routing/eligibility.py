@@ -28,7 +28,7 @@ class Eligibility:
             self._decodes[endpoint.slot] = role not in _NO_DECODE
             self._prefills[endpoint.slot] = "prefill" in role or role == "both"
             self._context[endpoint.slot] = facts.context or np.inf
-            for name in facts.models | facts.adapters:
+            for name in facts.names:
                 self._serving.setdefault(name, np.zeros(width, bool))[endpoint.slot] = True
         # An engine that lists nothing may serve anything.
         unlisted = [endpoint.slot for endpoint in pool if not endpoint.facts.models]

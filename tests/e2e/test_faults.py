@@ -2,13 +2,12 @@
 
 import asyncio
 import statistics
-import time
 
 import pytest
 
 from extproc.gateway.envoy_config import round_robin_config
 from extproc.workload import run_chats
-from tests.support import RECORDINGS, free_port
+from tests.support import RECORDINGS, free_port, until
 from tests.support.rig import MODEL, Rig, spec
 
 ENGINES = 5
@@ -18,6 +17,10 @@ WRONG_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 
 def chats(client, seed):
     return run_chats(client.url, MODEL, chats=20, turns=5, at_once=4, words=600, seed=seed)
+
+
+def fails(picker, name):
+    return any(check.name == name and not check.ok for check in picker.app.checks.all())
 
 
 @pytest.fixture(scope="module")
@@ -67,12 +70,12 @@ async def test_a_fault_is_named_and_the_hit_rate_holds(rig, healthy, tmp_path, r
         settings["endpoint"] = (*map(spec, engines[:-1]), f"{engines[-1].address},events={free_port()}")
     picker = await rig.picker(engines, wait=False, **settings)
     await picker.listening(*engines[:-1])
-    front, began = await rig.front(picker, response=response), time.monotonic()
-    rates, failing = [], {}
-    while len(rates) < ROUNDS or not failing:
-        assert failing or time.monotonic() - began < 30
+    front = await rig.front(picker, response=response)
+    rates, named = [], asyncio.create_task(until(lambda: fails(picker, check), seconds=30))
+    while len(rates) < ROUNDS or not named.done():
         rates.append((await chats(front, len(rates))).hit_rate)
-        failing = await picker.failing()
+    await named
+    failing = await picker.failing()
     assert statistics.fmean(rates) > healthy - 0.05
     assert list(failing) == [check]
     assert words in failing[check]

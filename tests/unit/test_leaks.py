@@ -4,10 +4,14 @@ import asyncio
 import ctypes
 import gc
 import queue
+from types import SimpleNamespace
 
 import grpc
 
-from extproc.gateway.leaks import freed
+from extproc.gateway.exchange import Buffer, Rules
+from extproc.gateway.processor import Processor
+from extproc.gateway.wire import ProcessingRequest
+from tests.support.fleets import Bench
 
 WRITES = 600
 
@@ -33,15 +37,17 @@ def leave(channel):
 
 
 async def test_a_write_to_a_client_that_left_fails_and_keeps_no_memory():
-    failures = asyncio.Queue()
+    failures, bench = asyncio.Queue(), Bench(1)
+    processor = Processor(bench.picker, Rules(1), Buffer(1), bench.metrics, None)
 
     async def answer(context):
-        await freed(context.write(b"first"))
+        await context.write(b"first")
         await context.read()
-        try:
-            await freed(context.write(b"late"))
-        except grpc.aio.InternalError:
-            failures.put_nowait(None)
+        requests = asyncio.Queue()
+        requests.put_nowait(ProcessingRequest(request_headers={"end_of_stream": True}))
+        late = SimpleNamespace(read=requests.get, write=lambda reply: context.write(reply.SerializeToString()))
+        await processor._process(None, late)  # No end of stream follows, so only a failed write ends it.
+        failures.put_nowait(None)
 
     async def handle(_, context):
         await asyncio.shield(answer(context))

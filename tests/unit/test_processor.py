@@ -16,10 +16,10 @@ ROOM = 2**20
 
 
 class Call:
-    def __init__(self):
+    def __init__(self, **rules):
         self.bench, self.buffer, self.sizes, self._inbox = Bench(1), Buffer(ROOM), [], asyncio.Queue()
         self.read = self._inbox.get
-        processor = Processor(self.bench.picker, Rules(ROOM), self.buffer, self.bench.metrics, None)
+        processor = Processor(self.bench.picker, Rules(ROOM, **rules), self.buffer, self.bench.metrics, None)
         self.task = asyncio.create_task(processor._process(None, self))
 
     def send(self, **fields):
@@ -45,6 +45,24 @@ async def test_a_cancelled_stream_frees_all_that_it_held_and_stays_cancelled(rou
     await until(lambda: asyncio.all_tasks() <= others, 5)
     assert call.task.cancelled()
     assert (call.bench.load(0), call.buffer.free) == ([0, 0, 0], ROOM)
+
+
+async def test_a_client_that_leaves_while_its_slow_body_is_routed_cancels_no_write():
+    """grpcio would leak the write's buffers."""
+    others, call, writing = asyncio.all_tasks(), Call(body_seconds=0), asyncio.Future()
+
+    async def write(_):
+        await writing
+
+    call.write = write
+    call.send(request_headers={})
+    call.send(request_body={"body": b"{"})
+    await until(lambda: call.bench.load(0)[0])
+    call.cancel()
+    await until(call.task.done)
+    writing.set_exception(grpc.aio.InternalError())
+    await until(lambda: asyncio.all_tasks() <= others, 5)
+    assert call.bench.load(0) == [0, 0, 0]
 
 
 async def test_a_huge_response_goes_back_in_small_pieces_and_none_is_kept():
