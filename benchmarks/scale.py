@@ -56,7 +56,7 @@ async def main() -> None:
             request, began = Request(CHAT, chats.turn(history)), time.perf_counter()
             job = await bench.picker.read(request)
             read = time.perf_counter()
-            pick = bench.picker.admission.admit(job)
+            pick = bench.picker.place(job)
             pick.finish(Outcome.ABORTED)
             into.append((time.perf_counter() - began, time.perf_counter() - read, pick.route.cached_tokens))
     (*few, few_hits), (*many, hits) = (map(statistics.median, zip(*each, strict=True)) for each in samples.values())

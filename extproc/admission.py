@@ -50,10 +50,10 @@ class Admission:
         self._expire_at = math.inf
         self._looked: object = None
 
-    def admit(self, job: Job) -> Pick | None:
-        """The pick, or None if the job must `hold`. Raises RefusedError."""
+    def admitted(self, job: Job, choice: Choice | None) -> Choice | None:
+        """The choice if it may be booked now, or None if the job must `hold`. Raises RefusedError."""
         fleet = self._fleet
-        if not (choice := self._placement.choose(job)):
+        if not choice:
             if self._settings.hold_for_endpoints and not len(fleet.pool) and not self.closed and job.priority >= 0:
                 return None
             raise _no_endpoint()
@@ -64,7 +64,10 @@ class Admission:
             pressure, ahead = self._placement.pressure(choice), [self.queue.top_priority, fleet.peers.top_priority]
             if pressure >= 1 or (pressure >= _AMPLE and any(top is not None and top >= job.priority for top in ahead)):
                 return None
-        return self._book(choice)
+        return choice
+
+    def book(self, choice: Choice) -> Pick:
+        return Pick(choice, self._placement, self._settings, self._metrics)
 
     def hold(self, job: Job, resolve: Resolve) -> Waiter[Held]:
         now, request = self._fleet.clock(), job.request
@@ -152,7 +155,7 @@ class Admission:
     def _release(self, waiter: Waiter[Held], choice: Choice | None, now: float) -> None:
         self.queue.remove(waiter, served=True)
         self._metrics.hold_seconds.observe(now - waiter.since)
-        waiter.item.resolve(self._book(choice) if choice else _no_endpoint())
+        waiter.item.resolve(self.book(choice) if choice else _no_endpoint())
 
     def _expire(self, now: float) -> None:
         for waiter in self.queue:
@@ -166,9 +169,6 @@ class Admission:
                 # The gateway will wait no longer, or we are leaving. An engine's queue is better than a refusal.
                 self._release(waiter, self._placement.choose(held.job), now)
         self._expire_at = min((waiter.item.deadline for waiter in self.queue), default=math.inf)
-
-    def _book(self, choice: Choice) -> Pick:
-        return Pick(choice, self._placement, self._settings, self._metrics)
 
     def _announce(self) -> None:
         self._fleet.peers.announce(self.queue.top_priority)

@@ -22,8 +22,10 @@ class Pick:
         metrics.picked(self.route)
         self.booking = placement.book(choice.endpoint, job, choice.overlap, prefilled=prefill is not None)
         self.prefill = placement.book(prefill.endpoint, job, prefill.overlap, home=False) if prefill else None
-        # Equal for requests that every endpoint should accept or refuse alike.
-        self._kind = hash((job.request.path, job.prompt.model, job.request.headers.get("authorization")))
+        # Equal for requests that every endpoint should accept or refuse alike. One that we could not read may ask for
+        # what only one endpoint has, such as a stored response.
+        kind = (job.request.path, job.prompt.model, job.request.headers.get("authorization"))
+        self._kind = None if job.prompt.source == "none" else hash(kind)
 
     def responded(self, status: int, served_by: str | None) -> None:
         fleet = self._fleet

@@ -26,20 +26,27 @@ class Picker:
 
     async def pick(self, request: Request) -> Pick:
         """Raises RefusedError when the request must not be sent anywhere."""
-        began = time.perf_counter()
-        job = await self.read(request)  # At worst, a length and no keys.
-        read = time.perf_counter()
-        # Choosing and booking are one step: the next request must see this booking, or a burst lands on one endpoint.
-        pick = self.admission.admit(job)
-        self._metrics.timed(read - began, time.perf_counter() - read)
-        if pick is None and request.patience is not None:
-            request.patience -= read - began
-        return pick or await self.holding.wait(job)
+        job = await self.read(request)  # Tokens and keys. At worst, a length and no keys.
+        return self.place(job) or await self.holding.wait(job)
+
+    def place(self, job: Job) -> Pick | None:
+        """None if it must wait. No await: the next request must see this booking, or a burst lands on one endpoint."""
+        with self._metrics.choosing.time():
+            choice = self.placement.choose(job)  # Eligible endpoints, their overlap with the keys, the cheapest.
+            admitted = self.admission.admitted(job, choice)
+            return self.admission.book(admitted) if admitted else None
 
     async def read(self, request: Request) -> Job:
+        began = time.perf_counter()
         if self._fleet.policies.may_rewrite(request.headers):
             self._rewrite(request)
-        return self.job(request, await self._prompts.read(request))
+        job = self.job(request, await self._prompts.read(request))
+        spent = time.perf_counter() - began
+        if request.patience is not None:
+            request.patience -= spent
+        if not request.trial:
+            self._metrics.reading.observe(spent)
+        return job
 
     def job(self, request: Request, prompt: Prompt) -> Job:
         fleet, adapter, session = self._fleet, self._fleet.adapter(prompt.model), self._session(request)

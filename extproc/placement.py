@@ -33,7 +33,7 @@ class Placement:
         except Exception:
             log.exception("scoring failed; routing on load")
             self._metrics.fallbacks.labels("error").inc()
-            job.prompt = Prompt("none", (), prompt.length, exact=False)
+            job.prompt = Prompt("none", (), prompt.length, prompt.model, exact=False)
             job.keys = Keys(job.prompt, lambda _: [])
             choice = self._cheapest(job, self.overlap(job.keys), slots)
         if (home := fleet.sessions.home(job.session)) and home.slot in slots:

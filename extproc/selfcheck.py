@@ -42,6 +42,11 @@ class SelfCheck:
             self._check_events(endpoint, self._fleet.ledger[endpoint])
             self._check_predictions(endpoint, self._fleet.ledger[endpoint])
 
+        index = self._fleet.index
+        sizes = sorted({index[endpoint].block_size for endpoint in self._fleet.pool if len(index[endpoint])})
+        mixed = f"The engines have blocks of {sizes} tokens. Each is matched at its own size; see that this is meant."
+        self._checks.report("block-size", mixed if len(sizes) > 1 else None, only_a_hint=True)
+
         if self._dropped != self._fleet.index.dropped:
             self._dropped, self._dropped_at = self._fleet.index.dropped, self._fleet.clock()
         full = "The index is full, so its oldest entries are dropped and hits are missed. Raise --max-index-memory."

@@ -42,7 +42,7 @@ class Kvpick(Router):
         request, picker = Request("/v1/completions", headers=call.headers), replica.picker
         job = picker.job(request, Prompt("given", [tokens], call.length))
         try:
-            pick = picker.admission.admit(job)
+            pick = picker.place(job)
         except RefusedError as refusal:
             self._resolve(flight, refusal)
             return

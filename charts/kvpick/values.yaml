@@ -43,7 +43,7 @@ redis:
   url: ""  # A server of your own, such as rediss://redis.example.com:6379/0, in place of the bundled one.
   passwordSecret: {name: "", key: password}  # Default: generated for the bundled server, and none for your own.
   image: valkey/valkey:9.1.0
-  maxMemory: 384mb  # About 64 bytes for each block of all engines' caches.
+  maxMemory: 384mb  # Allow 64 bytes for each block of all engines' caches. Half of that is headroom.
   resources:
     requests: {cpu: 100m, memory: 512Mi}
 # Keys the index. Default: generated once, and kept across upgrades. Tools that only render the chart need both Secrets.

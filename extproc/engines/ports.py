@@ -41,7 +41,8 @@ class EventPorts:
             return None
         address = self._claimed[endpoint] = join_address(member.host, events)
         self._claims.setdefault(address, set()).add(endpoint)
-        contested = len(self._claims[address]) > 1 and not member.events_port
+        rivals = self._claims[address] - {endpoint}
+        contested = any(rival.member.events_port or not member.events_port for rival in rivals)
         problem = (
             f"Another endpoint may also publish at {address}. Give each its own port, as in HOST:PORT,events=PORT."
         )

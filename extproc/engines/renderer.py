@@ -26,7 +26,7 @@ class EngineRenderer:
     def __init__(self, fleet: Fleet, client: EngineClient, only: Endpoint | None = None) -> None:
         self._fleet, self._client, self._only = fleet, client, only
         self._turns = itertools.count()
-        self._absent: dict[str, float] = {}  # Paths not worth trying, and until when.
+        self._absent: dict[tuple[str, str], float] = {}  # Addresses and paths not worth trying, and until when.
         self._failures = 0
         self._open_until = 0.0
         self.trouble: str | None = None
@@ -34,12 +34,10 @@ class EngineRenderer:
     async def tokenize(
         self, api: apis.Api, query: Query, body: bytes, deadline: float | None = None
     ) -> Sequence[Tokens]:
-        endpoint, causes = self._only or self._endpoint(query), []
+        endpoint, causes = self._only or self._endpoint(api, query), []
         if time.monotonic() < self._open_until:
             raise TokenizeError("engine-unavailable", "the engines have failed to tokenize lately")
-        for path in filter(None, (api.render_path, _TOKENIZE)):
-            if time.monotonic() < self._absent.get(path, 0):
-                continue
+        for path in self._paths(api, endpoint):
             try:
                 asking = self._tokenize(endpoint, query) if path == _TOKENIZE else self._render(endpoint, path, body)
                 async with asyncio.timeout_at(deadline):
@@ -55,14 +53,19 @@ class EngineRenderer:
         self.trouble = _NO_KEY if _NO_KEY in causes else _NO_ROUTE if causes else self.trouble or _NO_ROUTE
         raise TokenizeError("engine-unavailable", self.trouble)
 
-    def _endpoint(self, query: Query) -> Endpoint:
+    def _paths(self, api: apis.Api, endpoint: Endpoint) -> list[str]:
+        now, paths = time.monotonic(), filter(None, (api.render_path, _TOKENIZE))
+        return [path for path in paths if self._absent.get((endpoint.address, path), 0) <= now]
+
+    def _endpoint(self, api: apis.Api, query: Query) -> Endpoint:
         pool, model = self._fleet.pool, query.options.get("model")
         slots = self._fleet.failures.usable(pool.within(None))
         if not len(slots):
             raise TokenizeError("engine-unavailable", "the pool is empty")
         turn = next(self._turns)
         candidates = (pool[slots[(turn + step) % len(slots)]] for step in range(len(slots)))
-        return next((each for each in candidates if _serves(each, model)), pool[slots[turn % len(slots)]])
+        able = (each for each in candidates if _serves(each, model) and self._paths(api, each))
+        return next(able, pool[slots[turn % len(slots)]])
 
     def _judge(self, error: EngineError, path: str, endpoint: Endpoint, query: Query) -> str:
         """Returns why this path is of no use, or raises if the fault lies with the request or with the engine."""
@@ -72,7 +75,9 @@ class EngineRenderer:
             raise TokenizeError("engine-unavailable", str(error)) from error
         if status in (400, 413, 422) or (status == 404 and not _serves(endpoint, query.options.get("model"))):
             raise TokenizeError("engine-refused", str(error)) from error
-        self._absent[path] = time.monotonic() + _ABSENT_SECONDS
+        now = time.monotonic()
+        self._absent = {place: until for place, until in self._absent.items() if until > now}
+        self._absent[endpoint.address, path] = now + _ABSENT_SECONDS
         return _NO_KEY if status == 401 else _NO_ROUTE
 
     def _failed(self, trouble: str) -> None:

@@ -34,7 +34,13 @@ def picking_config(host: str, port: int, pickers: Addresses, tls: bool) -> Json:
         "lb_policy": "CLUSTER_PROVIDED",
         "original_dst_lb_config": {"use_http_header": True, "http_header_name": DESTINATION},
     }
-    return _config(host, port, [{"name": "ext_proc", "typed_config": processor}], [picker, engines])
+    # Envoy dials whatever this header names, so only the picker may set it.
+    drop = {
+        "@type": _TYPE + "filters.http.header_mutation.v3.HeaderMutation",
+        "mutations": {"request_mutations": [{"remove": DESTINATION}]},
+    }
+    filters = [{"name": "drop_destination", "typed_config": drop}, {"name": "ext_proc", "typed_config": processor}]
+    return _config(host, port, filters, [picker, engines])
 
 
 def round_robin_config(host: str, port: int, engines: Addresses) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from extproc.gateway.wire import ProcessingResponse
+from extproc.routing import policies
 from extproc.values import RefusedError, Route
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -13,9 +14,7 @@ DROPPED_REASON = "x-llm-d-request-dropped-reason"
 ROUTING_HEADERS = (
     *(DESTINATION, f"{DESTINATION}-served", f"{DESTINATION}-subset", f"{DESTINATION}-scores", DROPPED_REASON),
     *("x-prefiller-host-port", "x-encoder-hosts-ports", "x-kv-cache-source-host-port", "x-data-parallel-host-port"),
-    *("x-llm-d-inference-objective", "x-gateway-inference-objective"),
-    *("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"),
-    *("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"),
+    *policies.HEADERS,
     *("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms"),
     *("x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"),
 )

@@ -16,6 +16,7 @@ from extproc.prompts import apis
 from extproc.prompts.audit import Audit
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import Query
+from extproc.prompts.rename import model_of
 from extproc.prompts.sources import Local, Renderer, Sources
 from extproc.prompts.template import render_seconds
 from extproc.prompts.threads import pool_size
@@ -54,7 +55,8 @@ class PromptReader:
         except Exception as error:
             log.error("tokenizing failed; routing on load", exception=unquoted(error))
             reason = "error"
-        return self._fallen_back(request, Prompt("none", (), max(len(request.body) // 4, 1), exact=False), reason)
+        unknown = Prompt("none", (), max(len(request.body) // 4, 1), model_of(request.body), exact=False)
+        return self._fallen_back(request, unknown, reason)
 
     def _fallen_back(self, request: Request, prompt: Prompt, reason: str) -> Prompt:
         if not request.trial:

@@ -1,4 +1,4 @@
-"""Changes the `model` of a request body and no other byte: key order and spacing can matter to the engine's cache."""
+"""Finds the `model` of a request body, and changes it and no other byte: order and spacing can matter to the cache."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import numpy as np
 
 from extproc.prompts import limits
 
+_QUICK_BODY, _QUICK_SCAN = 2**22, 2**14  # Each takes the event loop a few milliseconds at most.
 _PUNCTUATION = re.compile(r"(?:\xef\xbb\xbf)?\s*[{,:]\s*")
 
 
@@ -22,22 +23,35 @@ _STRICT, _LENIENT = msgspec.json.Decoder(_Body), json.JSONDecoder()
 
 def rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
     """The same object if the name stays. The body may be cut short. Raises LookupError if it shows no model."""
-    try:
-        start, end = _find(body)
-        old = msgspec.json.decode(body[start:end], type=str)
-    except (ValueError, RecursionError) as error:
-        raise LookupError("model") from error
+    old, start, end = _model(body, limits.JSON_VALUES)
     return body if (new := new_name(old)) == old else body[:start] + json.dumps(new).encode() + body[end:]
 
 
-def _find(body: bytes) -> tuple[int, int]:
+def model_of(body: bytes) -> str | None:
+    """For a body that is not otherwise read. In a huge or damaged one, only the beginning is searched."""
+    try:
+        name, _, _ = _model(body if len(body) <= _QUICK_BODY else body[:_QUICK_SCAN], _QUICK_SCAN)
+    except LookupError:
+        return None
+    return name if len(name) <= limits.NAME_CHARACTERS else None
+
+
+def _model(body: bytes, scan_bytes: int) -> tuple[str, int, int]:
+    try:
+        start, end = _find(body, scan_bytes)
+        return msgspec.json.decode(body[start:end], type=str), start, end
+    except (ValueError, RecursionError) as error:
+        raise LookupError("model") from error
+
+
+def _find(body: bytes, scan_bytes: int) -> tuple[int, int]:
     with contextlib.suppress(ValueError):
         raw = _STRICT.decode(body).model
         # `raw` is a view into the body, so its address tells where the value is, whatever else looks like it.
         start = np.frombuffer(raw, np.uint8).ctypes.data - np.frombuffer(body, np.uint8).ctypes.data
         return start, start + len(raw)
     # Engines also take a BOM, NaN and lone surrogates. In Latin-1 each byte is a character, so positions agree.
-    text, end, previous, is_value = body[: limits.JSON_VALUES].decode("latin-1"), 0, None, False
+    text, end, previous, is_value = body[:scan_bytes].decode("latin-1"), 0, None, False
     while mark := _PUNCTUATION.match(text, end):
         item, end = _LENIENT.raw_decode(text, mark.end())
         if is_value and previous == "model":

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 _OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 _TENANT = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 _REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
+HEADERS = (*_OBJECTIVE, *_TENANT, *_REWRITE)
 
 
 @dataclass(frozen=True, slots=True)

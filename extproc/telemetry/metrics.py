@@ -56,15 +56,11 @@ class Metrics:
         self.snapshots = self._counter("snapshots_loaded", "Snapshots taken over from Redis.")
         self.sharing_errors = self._counter("sharing_errors", "Values from Redis that were damaged or not ours.")
         stages = self._seconds("pick_stage", "Time to get a request's tokens, and to choose and book.", "stage")
-        self._reading, self._choosing = stages.labels("tokens"), stages.labels("choice")
+        self.reading, self.choosing = stages.labels("tokens"), stages.labels("choice")
         self.hold_seconds = self._seconds("hold", "How long held requests waited for their place.")
         self.loop_lag = self._seconds("event_loop_lag", "How late the event loop runs a timer.")
         self.event_lag = self._seconds("event_lag", "Age of the oldest event batch in each read, by its own stamp.")
         self.sharing_seconds = self._seconds("sharing_lag", "Time for another replica's news to reach this one.")
-
-    def timed(self, tokens: float, choice: float) -> None:
-        self._reading.observe(tokens)
-        self._choosing.observe(choice)
 
     def picked(self, route: Route) -> None:
         self.requests.labels(route.token_source).inc()

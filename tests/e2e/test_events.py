@@ -126,9 +126,11 @@ async def test_recorded_replays_are_read_with_and_without_a_topic_frame(rig, top
         assert await asking == ([(int.from_bytes(frames[2]), frames[3]) for frames in replies[:-1]], True)
 
 
-async def test_two_engines_on_one_host_never_share_an_event_port(rig):
+@pytest.mark.parametrize("named", [False, True])
+async def test_two_engines_on_one_host_never_share_an_event_port(rig, named):
     a, b = await rig.engines(2, event_sources=False)
-    picker = await rig.picker([], endpoint=(a.address, b.address), kv_events_port=a.events_port)
+    endpoints = tuple(each.address + f",events={a.events_port}" * named for each in (a, b))
+    picker = await rig.picker([], endpoint=endpoints, kv_events_port=a.events_port)
 
     async def both_deaf():
         deaf = not any(each["events_connected"] for each in (await picker.endpoints()).values())

@@ -11,9 +11,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from extproc.gateway import tls
-from extproc.gateway.messages import DESTINATION, ROUTING_HEADERS
+from extproc.gateway.messages import DESTINATION
 from tests.support import until
-from tests.support.gateways import by_metadata, with_trailers
+from tests.support.gateways import by_metadata, with_trailers, without
 from tests.support.rig import CHAT, DUPLEX, chat, text
 
 both_modes = pytest.mark.parametrize("mode", [DUPLEX, "BUFFERED"])
@@ -67,11 +67,21 @@ async def test_bodies_pass_byte_for_byte(rig, mode):
 @both_modes
 @pytest.mark.parametrize("body", [None, chat("Hello")])
 async def test_routing_headers_from_a_client_are_removed(rig, mode, body):
-    (engine,), _, front = await rig.pool(1, request=mode)
-    (outsider,) = await rig.engines(1)
-    reply = await front.send(CHAT if body else "/other", body, headers=dict.fromkeys(ROUTING_HEADERS, outsider.address))
+    engine, outsider = await rig.engines(2)
+    front = await rig.front(await rig.picker([engine]), request=mode, edit=without("drop_destination"))
+    names = [f"x-gateway-destination-endpoint{end}" for end in ("", "-served", "-subset", "-scores")]
+    names += [f"x-{name}-host-port" for name in ("prefiller", "kv-cache-source", "data-parallel")]
+    names += ["x-encoder-hosts-ports", "x-llm-d-inference-objective", "x-gateway-inference-fairness-id"]
+    reply = await front.send(CHAT if body else "/other", body, headers=dict.fromkeys(names, outsider.address))
     assert reply.engine == engine.address
     assert outsider.address not in engine.requests[-1].headers.values()
+
+
+async def test_the_local_proxy_drops_a_clients_destination_before_the_picker(rig):
+    (engine,) = await rig.engines(1)
+    front = await rig.front(await rig.picker([engine]), edit=without("ext_proc"))
+    reply = await front.send("/v1/models", headers={DESTINATION: engine.address})
+    assert (reply.status, reply.engine) == (503, None)
 
 
 @both_modes

@@ -83,6 +83,13 @@ async def test_a_refused_key_is_a_state_of_its_own(rig, tmp_path):
     await until(named)
 
 
+async def test_an_engine_that_does_not_tokenize_leaves_that_to_the_others(rig, tmp_path):
+    engines = [*await elsewhere(rig, tmp_path, api_key="key"), *await elsewhere(rig, tmp_path)]
+    picker = await rig.picker(engines, wait=False, tokenizer=None)
+    sources = [(await picker.explain(CHAT, chat("Hi")))["token_source"] for _ in range(20)]
+    assert sources.count("engine") >= 20 - len(engines) // 2
+
+
 async def test_with_no_tokenizer_at_all_approximate_keys_keep_conversations_together(rig, tmp_path):
     picker = await rig.picker(await elsewhere(rig, tmp_path, render=False, tokenize=False), tokenizer=None)
     front = await rig.front(picker)

@@ -18,6 +18,7 @@ from extproc.gateway.messages import DESTINATION
 from tests.support import ROOT, free_port, until
 from tests.support.chart import CHART, install, installed, installed_picker
 from tests.support.command import run
+from tests.support.gateways import without
 from tests.support.kube import Namespace, running_cluster
 from tests.support.rig import CHAT, Client, chat, processor_of, text
 
@@ -220,6 +221,10 @@ async def test_an_existing_pool_is_left_alone(namespace):
         ("flags.--tokenizer=x", "--tokenizer"),
         ("flags.secure-serving=false", "tls.enabled"),
         ("flags.grpc-port=1", "flags.grpc-port"),
+        ("flags.proxy-port=8080", "provider=standalone"),
+        ("flags.redis-url=redis://a", "redis.url"),
+        ("flags.index-secret=a", "indexSecret"),
+        ("provider=standalone,flags.fallback-endpoints=1", "one address"),
         ("provider=envoy,tls.enabled=false", "always use TLS"),
         ("tls.enabled=false,tls.secretName=x", "tls.secretName"),
         ("httpRoute.create=true", "httpRoute.parentRefs"),
@@ -300,11 +305,8 @@ async def test_the_standalone_envoy_carries_traffic(namespace, rig, tls):
 
 
 async def test_a_client_cannot_name_the_destination_even_past_the_picker(namespace, rig):
-    def without_picker(config):
-        del processor_of(config)[0]["http_filters"][-2]
-
     (engine,) = await rig.engines(1)
-    front, _, _ = await sidecar(namespace, rig, free_port(), edit=without_picker)
+    front, _, _ = await sidecar(namespace, rig, free_port(), edit=without("ext_proc"))
     reply = await front.send("/v1/models", headers={DESTINATION: engine.address})
     assert (reply.status, reply.engine) == (503, None)
 

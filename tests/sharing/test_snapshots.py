@@ -2,6 +2,7 @@ import base64
 import json
 import time
 
+import msgspec
 import pytest
 
 from extproc.gateway import tls
@@ -10,6 +11,7 @@ from extproc.index.snapshot import Position
 from extproc.settings import Settings
 from extproc.sharing.link import Link
 from extproc.sharing.precedence import Stored, compare
+from extproc.sharing.seal import Seal
 from tests.support import ROOT, free_port, until
 from tests.support.command import serve
 from tests.support.fleets import ids, stored
@@ -138,14 +140,18 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
         sizes.append(await redis.client.hstrlen(key, "body"))
     assert 48 * 32 < min(sizes) <= max(sizes) < 64 * 32 + 400
     assert 0 < await redis.client.ttl(key) <= 24 * 3600
-    seen = [*(await redis.client.hgetall(key)).values()]
+    seen = [(value, key) for value in (await redis.client.hgetall(key)).values()]
     while message := await listener.get_message(timeout=0):
-        seen += [message["data"]] * (message["type"] == "pmessage")
+        seen += [(message["data"], message["channel"])] * (message["type"] == "pmessage")
     await listener.aclose()
     assert len(seen) > 40
+    seal = Seal(redis.settings["index_secret"].encode())
+    opened = b"".join(bytes(seal.open(value, place.decode(), msgspec.Raw)) for value, place in seen)
+    for telling in (b"tenant-", b"MMMMMM", b"M\0\0\0M\0\0\0"):
+        assert telling not in opened
     names, _ = replica.app.fleet.index[next(iter(replica.app.fleet.pool))].blocks.items()
-    for telling in (b"tenant-", b"MMMMMM", b"M\0\0\0M\0\0\0", names[0].tobytes()):
-        assert not any(telling in value for value in seen)
+    assert names[0].tobytes() in opened
+    assert not any(names[0].tobytes() in value for value, _ in seen)
     assert not {"cmdstat_scan", "cmdstat_flushdb"} & (await redis.client.info("commandstats")).keys()
 
 

@@ -12,6 +12,14 @@ def with_trailers(config):
     options["explicit_http_config"]["http_protocol_options"]["enable_trailers"] = True
 
 
+def without(name):
+    def edit(config):
+        manager, _ = processor_of(config)
+        manager["http_filters"] = [each for each in manager["http_filters"] if each["name"] != name]
+
+    return edit
+
+
 def by_metadata(engines):
     """Route as Istio does, on metadata alone, and pass the request's `subset` header on as a subset hint."""
 

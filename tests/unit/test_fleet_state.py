@@ -11,7 +11,7 @@ from extproc.admin.state import State
 from extproc.engines.feed import Feed
 from extproc.routing.ledger import Outcome
 from extproc.telemetry.checks import Checks
-from extproc.values import Endpoint, Member
+from extproc.values import Endpoint, Member, Request
 from tests.support.fleets import Bench, ids, payload, request, stored
 
 CONTAINERS = dict | set | list | tuple | deque
@@ -58,6 +58,37 @@ async def test_nothing_is_kept_of_an_endpoint_that_left():
     bench.wait(3)
     assert [each for each in reachable(bench.fleet) if isinstance(each, Endpoint)] == [bench.endpoints[1]]
     assert len(bench.fleet.index._holders._table) == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/responses/r", b""), ("/v1/responses", b'{"model": "m", "input": "a", "previous_response_id": "r"}')],
+)
+async def test_asking_for_what_only_one_endpoint_has_benches_no_other(path, body):
+    bench = Bench(4)
+    for _ in range(20):
+        pick = await bench.picker.pick(Request(path, body))
+        pick.responded(200 if pick.booking.endpoint is bench.endpoints[0] else 404, None)
+        pick.finish(Outcome.DONE)
+    assert bench.fleet.failures.failing() == []
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/rerank", b'{"documents": ["' + b"a" * 2**20 + b'"], "model": "b"}'),
+        ("/v1/rerank", b'{"model": "b", "documents": ["' + b"a" * 2**23 + b'"]}'),
+        ("/v1/completions", b'{"model": "b", "prompt": "cut sh'),
+    ],
+    ids=["last", "huge", "damaged"],
+)
+async def test_a_request_routed_on_load_still_goes_where_its_model_is(path, body):
+    bench = Bench(2)
+    for endpoint, name in zip(bench.endpoints, "ab", strict=True):
+        endpoint.facts.models = frozenset(name)
+    bench.fleet.models_changed()
+    picks = [await bench.picker.pick(Request(path, body)) for _ in range(4)]
+    assert {(pick.route.token_source, pick.booking.endpoint) for pick in picks} == {("none", bench.endpoints[1])}
 
 
 async def test_a_model_that_left_with_its_endpoint_benches_no_other():

@@ -7,8 +7,8 @@ from tests.support.fleets import Bench, ids, stored
 
 
 class Checked(Bench):
-    def __init__(self, **options):
-        super().__init__(1, **options)
+    def __init__(self, endpoints=1, **options):
+        super().__init__(endpoints, **options)
         self.checks = Checks()
         self.selfcheck = SelfCheck(self.fleet, self.metrics, self.checks)
 
@@ -30,6 +30,16 @@ async def test_silence_counts_only_after_traffic_with_new_blocks_and_ends_with_t
     assert bench.failing() == ["events"]
     bench.feed(0, stored(ids(16)))
     assert bench.failing() == []
+
+
+def test_block_sizes_that_differ_give_a_hint():
+    bench, details = Checked(2), []
+    for number, size in enumerate((32, 48)):
+        bench.feed(number, stored(ids(size), size=size))
+        assert bench.failing() == []
+        details += [check.detail for check in bench.checks.all() if check.name == "block-size"]
+    assert details[0] == ""
+    assert "[32, 48]" in details[1]
 
 
 @pytest.mark.parametrize("by_usage", [True, False])

@@ -19,14 +19,14 @@ async def test_a_saturated_prefiller_sheds_and_holds_what_would_need_it():
     assert (await bench.pick(ids(20_000))).prefill
     with pytest.raises(RefusedError, match="saturated"):
         await bench.pick(ids(1000), headers=LOW)
-    assert bench.picker.admission.admit(await bench.picker.read(request(ids(1000)))) is None
+    assert bench.picker.place(await bench.picker.read(request(ids(1000)))) is None
     await bench.pick(ids(100))
 
 
 async def test_a_request_for_no_api_of_ours_is_never_held():
     bench = Bench(1, settings={"hold": True})
     await bench.pick(ids(20_000))
-    assert bench.picker.admission.admit(await bench.picker.read(Request("/v1/models")))
+    assert bench.picker.place(await bench.picker.read(Request("/v1/models")))
 
 
 async def test_a_long_queue_is_released_a_few_at_a_time():

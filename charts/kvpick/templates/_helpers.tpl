@@ -80,7 +80,8 @@ capabilities: {drop: [ALL]}
 {{- define "kvpick.check" -}}
 {{- $v := .Values -}}
 {{- $instead := dict "pool-name" "pool.name" "pool-namespace" "helm's --namespace" "secure-serving" "tls.enabled"
-  "prefix-index" "prefixIndex.create" "drain-delay" "shutdown.delaySeconds" "drain-timeout" "shutdown.timeoutSeconds" -}}
+  "prefix-index" "prefixIndex.create" "drain-delay" "shutdown.delaySeconds" "drain-timeout" "shutdown.timeoutSeconds"
+  "proxy-port" "provider=standalone" "redis-url" "redis.url" "index-secret" "indexSecret" -}}
 {{- range $name, $_ := $v.flags -}}
   {{- if hasKey $instead $name -}}
     {{- fail (printf "flags.%s must agree with other objects of the chart: use %s" $name (get $instead $name)) -}}
@@ -96,6 +97,8 @@ capabilities: {drop: [ALL]}
   {{- fail "tls.secretName needs tls.enabled=true" -}}
 {{- else if and (eq $v.provider "envoy") (not $v.tls.enabled) -}}
   {{- fail "Envoy AI Gateway and agentgateway always use TLS to the picker: set tls.enabled=true" -}}
+{{- else if and (eq $v.provider "standalone") (int (get $v.flags "fallback-endpoints")) -}}
+  {{- fail "flags.fallback-endpoints does not work with provider=standalone, whose Envoy takes one address" -}}
 {{- else if and $v.httpRoute.create (not $v.httpRoute.parentRefs) -}}
   {{- fail "httpRoute.create needs a Gateway: set httpRoute.parentRefs[0].name" -}}
 {{- else if and $v.networkPolicy.engineEventPorts (not $v.pool.create) (not $v.pool.matchLabels) -}}
