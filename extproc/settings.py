@@ -176,6 +176,8 @@ class Settings:
             )
         if self.index_secret is not None and len(self.index_secret) < 16:
             raise SettingsError("--index-secret must have at least 16 characters")
+        if self.index_secret and re.search("[\ud800-\udfff]", self.index_secret):
+            raise SettingsError("--index-secret must be UTF-8 text; give random bytes in base64")
         if self.proxy_port and self.fallback_endpoints:
             raise SettingsError("--fallback-endpoints does not work with --proxy-port, whose Envoy takes one address")
         if self.proxy_port == 0:

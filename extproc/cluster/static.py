@@ -6,6 +6,7 @@ import re
 import socket
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from extproc.settings import Settings, SettingsError, port, read_file
 from extproc.telemetry.checks import Checks
@@ -14,7 +15,9 @@ from extproc.values import Member
 _FORM = "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]"
 _ROLES = ("prefill", "decode", "both")
 _ADDRESS = re.compile(r"(?:http://)?(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\w+)(?:/v1)?/?", re.I)
+_NUMERIC = re.compile(r"(?:.*\.)?(?:\d+|0x[0-9a-f]+)", re.I)  # The resolver would read 10.0.1 as 10.0.0.1.
 _RELOAD_SECONDS = 1.0
+_BLANK_READS = 3
 
 
 def parse_endpoint(text: str) -> Member:
@@ -23,23 +26,24 @@ def parse_endpoint(text: str) -> Member:
         raise ValueError("engines are reached over plain HTTP, not https")
     if not (match := _ADDRESS.fullmatch(address)):
         raise ValueError(f"{address!r} is not of the form {_FORM}, with an IPv6 host in brackets")
-    ports, role = {}, ""
+    given = {"http": match["port"]}
     for option in filter(None, options):
         name, _, value = (piece.strip() for piece in option.lower().partition("="))
-        if name in ("events", "replay"):
-            ports[name] = port(value)
-        elif name == "role" and value in _ROLES:
-            role = value
-        else:
+        if name not in ("events", "replay") and not (name == "role" and value in _ROLES):
             raise ValueError(f"{option!r} is not an option of {_FORM}, where ROLE is one of {', '.join(_ROLES)}")
-    host = match["six"] or match["host"]
-    return Member(host, port(match["port"]), ports.get("events"), ports.get("replay"), role=role)
+        if given.setdefault(name, value) != value:
+            raise ValueError(f"{name}= is given twice")
+    role = given.pop("role", "")
+    if 0 in (ports := {name: port(value) for name, value in given.items()}).values():
+        raise ValueError("an engine's port cannot be 0")
+    return Member(match["six"] or match["host"], ports["http"], ports.get("events"), ports.get("replay"), role=role)
 
 
 class StaticPool:
     def __init__(self, settings: Settings, checks: Checks, on_members: Callable[[list[Member]], None]) -> None:
         self._settings, self._checks, self._on_members = settings, checks, on_members
         self._addresses: dict[str, str] = {}
+        self._text, self._blank_reads, self._piped = "", 0, False
 
     async def start(self) -> None:
         """A mistake at start-up stops the picker. A later one leaves the pool as it was."""
@@ -57,7 +61,7 @@ class StaticPool:
     async def _members(self) -> list[Member]:
         lines = [("--endpoint", text) for text in self._settings.endpoint]
         if path := self._settings.endpoints_file:
-            for number, line in enumerate(read_file("--endpoints-file", path).splitlines(), 1):
+            for number, line in enumerate(self._read(path).splitlines(), 1):
                 if text := line.partition("#")[0].strip():
                     lines.append((f"{path}, line {number}", text))
         members: dict[tuple[str, int], Member] = {}
@@ -71,12 +75,22 @@ class StaticPool:
                 raise SettingsError(f"{place}: {error}") from error
         return list(members.values())
 
+    def _read(self, path: Path) -> str:
+        if not self._piped:  # A pipe gives its text only once.
+            text, self._piped = read_file("--endpoints-file", path), path.is_fifo()
+            # A file is blank for a moment while it is rewritten.
+            self._blank_reads = 0 if text else self._blank_reads + 1
+            if text or self._blank_reads >= _BLANK_READS:
+                self._text = text
+        return self._text
+
     async def _resolve(self, host: str) -> str:
         """Gateways take only IP addresses. A name keeps its address for as long as it still has it."""
         try:
             return str(ipaddress.ip_address(host))
         except ValueError:
-            pass
+            if _NUMERIC.fullmatch(host):
+                raise
         try:
             found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:

@@ -53,6 +53,8 @@ def _config(host: str, port: int, filters: list[Json], clusters: list[Json]) -> 
         "@type": _TYPE + "filters.network.http_connection_manager.v3.HttpConnectionManager",
         "stat_prefix": "kvpick",
         "stream_idle_timeout": "3600s",
+        # Older releases of nginx proxy with it by default.
+        "http_protocol_options": {"accept_http_10": True, "default_host_for_http_10": "kvpick"},
         "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
         "http_filters": [
             *filters,

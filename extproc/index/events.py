@@ -22,7 +22,10 @@ _REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
 # Sliding-window and state-space groups skip blocks, so they say nothing about a whole prefix.
 _DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _LOW_64 = 2**64 - 1
-MAX_BATCH_BYTES = 8 * 2**20  # Over a million tokens in one step.
+# A batch is applied on the event loop. Each of these is far more than one step of an engine brings.
+MAX_BATCH_BYTES = 8 * 2**20
+MAX_BATCH_BLOCKS = 2**17  # Also of events, since an engine may send one for each block.
+MAX_BATCH_RUNS = 2**14
 
 
 class Tier(IntEnum):
@@ -73,7 +76,7 @@ class Batch:
 def decode(payload: bytes) -> Batch:
     """Never raises: what cannot be read is counted in `errors`, and the rest of the batch is kept."""
     if len(payload) > MAX_BATCH_BYTES:
-        return Batch(None, [Lost()], errors=1)
+        return _too_large()
     try:
         stamp, items, *_ = msgspec.msgpack.decode(payload)
         if not isinstance(items, list):
@@ -81,15 +84,27 @@ def decode(payload: bytes) -> Batch:
         batch = Batch(float(stamp), [])
     except _MALFORMED:
         return Batch(None, [], errors=1)
+    if len(items) > MAX_BATCH_BLOCKS:
+        return _too_large()
+    blocks = 0
     for item in items:
         try:
-            if (event := _event(item)) is not None:
-                batch.events.append(event)
+            event = _event(item)
         except _MALFORMED:
             batch.errors += 1
+            continue
+        if isinstance(event, Cleared):
+            batch.events = [event]  # What came before no longer matters, and each clear reads a whole table.
+        elif event is not None:
+            batch.events.append(event)
+            blocks += len(event.hashes)
     if len(batch.events) > 1:
         batch.events = _joined(batch.events)
-    return batch
+    return _too_large() if blocks > MAX_BATCH_BLOCKS or len(batch.events) > MAX_BATCH_RUNS else batch
+
+
+def _too_large() -> Batch:
+    return Batch(None, [Lost()], errors=1)
 
 
 def _joined(events: list[Event]) -> list[Event]:
@@ -121,7 +136,7 @@ def _continues(last: Event, event: Event) -> bool:
     )
 
 
-def _event(item: Any) -> Event | None:
+def _event(item: Any) -> Stored | Removed | Cleared | None:
     if isinstance(item, list):
         item = dict(zip(_STORED_FIELDS if item[0] == "BlockStored" else _REMOVED_FIELDS, item, strict=False))
     match item["type"]:

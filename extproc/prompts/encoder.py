@@ -5,11 +5,13 @@ The compiled tokenizer is immutable and releases the GIL, so threads share it wi
 
 import functools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from extproc.prompts import limits
 from extproc.prompts.chunks import CHUNK_CHARACTERS, can_cut, cut
 from extproc.values import Tokens
 
@@ -41,15 +43,18 @@ class Encoder:
         return self.encode_whole(text)
 
     def encode_whole(self, text: str) -> Tokens:
+        if 4 * len(text) > limits.PIECE_BYTES and len(text.encode(errors="replace")) > limits.PIECE_BYTES:
+            raise limits.too_large("characters with no place to cut them")
         return np.from_dlpack(self._tokenizer.encode(text, add_special_tokens=False).ids_dlpack).astype(np.uint32)
 
     def encode_cut(self, text: str, salt: str | None, size: int) -> Tokens:
-        pieces, ids = list(cut(text, size)), []
+        return np.concatenate(limits.collect(self._pieces(list(cut(text, size)), salt)))
+
+    def _pieces(self, pieces: list[str], salt: str | None) -> Iterator[Tokens]:
         for number, piece in enumerate(pieces):
             # The last piece will have grown by the next turn.
             lasting = number < len(pieces) - 1 and len(piece) + len(salt or "") <= _LONGEST_CACHED
-            ids.append((self._cached_piece if lasting else self._piece)(piece, number == 0, salt))
-        return np.concatenate(ids)
+            yield (self._cached_piece if lasting else self._piece)(piece, number == 0, salt)
 
     def _piece(self, text: str, first: bool, salt: str | None) -> Tokens:
         """`salt` only parts the cache, so that timing cannot tell one tenant what another has sent."""

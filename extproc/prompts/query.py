@@ -10,6 +10,7 @@ import numpy as np
 
 from extproc.prompts import limits, media
 from extproc.prompts.chat import Json
+from extproc.prompts.encoder import Encoder
 from extproc.prompts.errors import invalid
 from extproc.prompts.model import Model
 from extproc.values import Prompt, Tokens, TokenSource
@@ -86,27 +87,9 @@ class Query:
         )
 
     def tokenized(self, model: Model, context: int | None) -> Prompt:
-        encoder, salt, sequences = model.encoder, self.options.get("cache_salt"), []
-        special = self.options.get("add_special_tokens", not self.is_chat)
-        has_media = self.has_media()
-        for text in self.texts or [model.chat_text(self.options)]:
-            if has_media and self.is_chat:
-                # A template that drops the items must not make different ones look equal.
-                pieces = (text if media.MARK in text else media.marked(self.options["messages"]) + text).split(
-                    media.MARK
-                )
-                ids = np.concatenate(
-                    [media.stand_in(p) if n % 2 else encoder.encode(p, salt) for n, p in enumerate(pieces)]
-                )
-            else:
-                ids = encoder.encode(text, salt)
-            if special and (added := len(encoder.before) + len(encoder.after)):
-                # The tokenizer truncates around its special tokens. Given a side, the engine truncates afterwards.
-                if self.options.get("truncation_side") is None:
-                    ids = self.truncated(ids, context, added)
-                ids = np.concatenate([encoder.before, ids, encoder.after])
-            sequences.append(self._with_items(self.truncated(ids, context)))
-        return self.prompt("local", sequences, not has_media)
+        has_media, texts = self.has_media(), self.texts or [model.chat_text(self.options)]
+        encoded = limits.collect(self._encoded(model.encoder, text, has_media) for text in texts)
+        return self.prompt("local", [self._finished(model.encoder, ids, context) for ids in encoded], not has_media)
 
     def approximated(self) -> Prompt:
         """Four bytes for a token. A conversation's next turn begins with the same bytes, and that is all we need."""
@@ -125,6 +108,25 @@ class Query:
         if limit is None or len(ids) <= (limit := max(limit - reserved, 0)):
             return ids
         return ids[:limit] if options.get("truncation_side") == "right" else ids[len(ids) - limit :]
+
+    def _encoded(self, encoder: Encoder, text: str, has_media: bool) -> Tokens:
+        salt = self.options.get("cache_salt")
+        if not (has_media and self.is_chat):
+            return encoder.encode(text, salt)
+        # A template that drops the items must not make different ones look equal.
+        pieces = (text if media.MARK in text else media.marked(self.options["messages"]) + text).split(media.MARK)
+        return np.concatenate(
+            limits.collect(media.stand_in(p) if n % 2 else encoder.encode(p, salt) for n, p in enumerate(pieces))
+        )
+
+    def _finished(self, encoder: Encoder, ids: Tokens, context: int | None) -> Tokens:
+        special = self.options.get("add_special_tokens", not self.is_chat)
+        if special and (added := len(encoder.before) + len(encoder.after)):
+            # The tokenizer truncates around its special tokens. Given a side, the engine truncates afterwards.
+            if self.options.get("truncation_side") is None:
+                ids = self.truncated(ids, context, added)
+            ids = np.concatenate([encoder.before, ids, encoder.after])
+        return self._with_items(self.truncated(ids, context))
 
     def _with_items(self, ids: Tokens) -> Tokens:
         for position, digest in sorted(self.items, reverse=True):

@@ -1,6 +1,7 @@
 """Finds the `model` of a request body, and changes it and no other byte: order and spacing can matter to the cache."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -10,7 +11,9 @@ import numpy as np
 
 from extproc.prompts import limits
 
-_QUICK_BODY, _QUICK_SCAN = 2**22, 2**14  # Each takes the event loop a few milliseconds at most.
+_QUICK_BODY, _QUICK_SCAN = 2**22, 2**14  # The search runs on the event loop.
+# Engines also take a BOM, NaN and lone surrogates. Each gives way to strict JSON of the same length.
+_MASKS = {b"\xef\xbb\xbf": b"   ", b"NaN": b"100", b"Infinity": b"10000000", b"\\ud": b"\\u0", b"\\uD": b"\\u0"}
 _PUNCTUATION = re.compile(r"(?:\xef\xbb\xbf)?\s*[{,:]\s*")
 
 
@@ -46,11 +49,10 @@ def _model(body: bytes, scan_bytes: int) -> tuple[str, int, int]:
 
 def _find(body: bytes, scan_bytes: int) -> tuple[int, int]:
     with contextlib.suppress(ValueError):
-        raw = _STRICT.decode(body).model
-        # `raw` is a view into the body, so its address tells where the value is, whatever else looks like it.
-        start = np.frombuffer(raw, np.uint8).ctypes.data - np.frombuffer(body, np.uint8).ctypes.data
-        return start, start + len(raw)
-    # Engines also take a BOM, NaN and lone surrogates. In Latin-1 each byte is a character, so positions agree.
+        return _span(body)
+    with contextlib.suppress(ValueError):
+        return _span(functools.reduce(lambda masked, pair: masked.replace(*pair), _MASKS.items(), body))
+    # It may be cut short. In Latin-1 each byte is a character, so positions agree.
     text, end, previous, is_value = body[:scan_bytes].decode("latin-1"), 0, None, False
     while mark := _PUNCTUATION.match(text, end):
         item, end = _LENIENT.raw_decode(text, mark.end())
@@ -58,3 +60,10 @@ def _find(body: bytes, scan_bytes: int) -> tuple[int, int]:
             return mark.end(), end
         previous, is_value = item, not is_value
     raise ValueError("there is no model")
+
+
+def _span(body: bytes) -> tuple[int, int]:
+    raw = _STRICT.decode(body).model
+    # `raw` is a view into the body, so its address tells where the value is, whatever else looks like it.
+    start = np.frombuffer(raw, np.uint8).ctypes.data - np.frombuffer(body, np.uint8).ctypes.data
+    return start, start + len(raw)

@@ -77,6 +77,14 @@ async def test_routing_headers_from_a_client_are_removed(rig, mode, body):
     assert outsider.address not in engine.requests[-1].headers.values()
 
 
+async def test_the_local_proxy_takes_http_1_0(rig):
+    _, _, front = await rig.pool(1)
+    reader, writer = await asyncio.open_connection(*front.url[7:].split(":"))
+    writer.write(b"GET /v1/models HTTP/1.0\r\n\r\n")
+    assert (await asyncio.wait_for(reader.read(), 30)).startswith(b"HTTP/1.0 200")
+    writer.close()
+
+
 async def test_the_local_proxy_drops_a_clients_destination_before_the_picker(rig):
     (engine,) = await rig.engines(1)
     front = await rig.front(await rig.picker([engine]), edit=without("ext_proc"))

@@ -1,10 +1,13 @@
 """Input as people and other programs write it gives what the tidy form gives."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
 from extproc.cluster.static import StaticPool
+from extproc.prompts.rename import rename
 from extproc.settings import Settings, SettingsError
 from extproc.telemetry.checks import Checks
 from extproc.values import Member, Request
@@ -31,6 +34,47 @@ async def test_a_wrong_line_is_named_and_an_empty_file_fails_a_check(tmp_path):
     with pytest.raises(SettingsError, match=r"line 3: .*HOST:PORT"):
         await read_pool(tmp_path / "pool", b"127.0.0.1:8000\n\n127.0.0.2\n")
     assert not (await read_pool(tmp_path / "pool", b"# None yet.\n"))[1].ok
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("127.0.0.010:80", "IPv4"),
+        ("127.1:80", "IPv4"),
+        ("127.0.0.1:0", "cannot be 0"),
+        ("127.0.0.1:80,events=0", "cannot be 0"),
+        ("127.0.0.1:80,events=1,events=2", "twice"),
+    ],
+)
+async def test_a_slip_is_not_taken_for_another_address(tmp_path, line, cause):
+    with pytest.raises(SettingsError, match=f"line 1: .*{cause}"):
+        await read_pool(tmp_path / "pool", line.encode())
+
+
+async def test_a_piped_list_is_kept():
+    (ours, theirs), found = os.pipe(), []
+    os.write(theirs, b"127.0.0.1:8000")
+    os.close(theirs)
+    pool = StaticPool(Settings(endpoints_file=Path(f"/dev/fd/{ours}")), Checks(), found.append)
+    for _ in range(5):
+        await pool.start()
+    os.close(ours)
+    assert found == [TIDY[:1]] * 5
+
+
+async def test_a_file_empties_the_pool_only_once_it_stays_blank(tmp_path):
+    path, found = tmp_path / "pool", []
+    pool = StaticPool(Settings(endpoints_file=path), Checks(), found.append)
+    for text in ["127.0.0.1:8000", "", ""] * 2 + [""]:
+        path.write_text(text)
+        await pool.start()
+    assert found == [TIDY[:1]] * 6 + [[]]
+
+
+@pytest.mark.parametrize("odd", [b"NaN", b"-Infinity", b'"\\ud83d \\\\uD"'])
+def test_the_model_is_rewritten_in_a_long_body_that_only_an_engine_would_take(odd):
+    body = b'\xef\xbb\xbf{"model": "x", "odd": %s, "pad": "%s", "model": "NaN"}' % (odd, b"a" * 3_000_000)
+    assert rename(body, {"NaN": "new"}.__getitem__) == body.removesuffix(b'"NaN"}') + b'"new"}'
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,8 @@ static_resources:
                 stream_idle_timeout: {{ int .Values.requestTimeoutSeconds }}s
                 # An idle connection holds up the pod's shutdown for this long.
                 common_http_protocol_options: {idle_timeout: 60s}
+                # Older releases of nginx proxy with it by default.
+                http_protocol_options: {accept_http_10: true, default_host_for_http_10: kvpick}
                 route_config:
                   virtual_hosts:
                     - name: all
