@@ -6,7 +6,7 @@ from extproc.routing.ledger import Outcome
 from extproc.routing.pool import Pool
 from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
-from extproc.values import Route
+from extproc.values import Prompt, Route
 
 PREFILLER = "x-prefiller-host-port"
 _RUNNER_UP_SCORE = 0.999  # At most, so that a gateway that chooses for itself keeps a session at home.
@@ -22,10 +22,8 @@ class Pick:
         metrics.picked(self.route)
         self.booking = placement.book(choice.endpoint, job, choice.overlap, prefilled=prefill is not None)
         self.prefill = placement.book(prefill.endpoint, job, prefill.overlap, home=False) if prefill else None
-        # Equal for requests that every endpoint should accept or refuse alike. One that we could not read may ask for
-        # what only one endpoint has, such as a stored response.
-        kind = (job.request.path, job.prompt.model, job.request.headers.get("authorization"))
-        self._kind = None if job.prompt.source == "none" else hash(kind)
+        # Equal for requests that every endpoint should accept or refuse alike.
+        self._kind = hash((job.request.path, job.prompt.model, job.request.headers.get("authorization")))
 
     def responded(self, status: int, served_by: str | None) -> None:
         fleet = self._fleet
@@ -37,7 +35,8 @@ class Pick:
             overlap = self._placement.overlap(self._job.keys)
             self.booking = self._placement.book(served, self._job, overlap, prefilled=bool(self.prefill))
         if status >= 300:
-            own_fault = fleet.failures.is_own_fault(self.booking.endpoint, self._kind, status)
+            excused = status == 404 and _may_be_elsewhere(self._job.prompt)
+            own_fault = not excused and fleet.failures.is_own_fault(self.booking.endpoint, self._kind, status)
             self.finish(Outcome.FAILED if own_fault else Outcome.REJECTED)
         elif self.prefill:
             # The decoding endpoint's sidecar answers only once the prefill is done.
@@ -70,6 +69,11 @@ class Pick:
     def _succeeded(self) -> None:
         if self.booking.endpoint in self._fleet.pool:
             self._fleet.failures.succeeded(self.booking.endpoint, self._kind)
+
+
+def _may_be_elsewhere(prompt: Prompt) -> bool:
+    """Whether it may ask for what only another endpoint has: a stored response, or a model that we could not read."""
+    return prompt.fallback == "stored-history" or (prompt.source == "none" and prompt.model is None)
 
 
 def _route(choice: Choice, pool: Pool, settings: Settings) -> Route:

@@ -43,7 +43,7 @@ class SelfCheck:
             self._check_predictions(endpoint, self._fleet.ledger[endpoint])
 
         index = self._fleet.index
-        sizes = sorted({index[endpoint].block_size for endpoint in self._fleet.pool if len(index[endpoint])})
+        sizes = sorted({index[endpoint].block_size for endpoint in self._fleet.pool if index[endpoint].blocks})
         mixed = f"The engines have blocks of {sizes} tokens. Each is matched at its own size; see that this is meant."
         self._checks.report("block-size", mixed if len(sizes) > 1 else None, only_a_hint=True)
 

@@ -79,8 +79,8 @@ class StaticPool:
         if not self._piped:  # A pipe gives its text only once.
             text, self._piped = read_file("--endpoints-file", path), path.is_fifo()
             # A file is blank for a moment while it is rewritten.
-            self._blank_reads = 0 if text else self._blank_reads + 1
-            if text or self._blank_reads >= _BLANK_READS:
+            self._blank_reads = 0 if text.strip() else self._blank_reads + 1
+            if not 0 < self._blank_reads < _BLANK_READS:
                 self._text = text
         return self._text
 

@@ -16,6 +16,7 @@ from extproc.values import Endpoint, Tokens
 
 _TOKENIZE = "/tokenize"
 _MOST_CALLS = 16  # /tokenize takes one prompt of a batch at a time.
+_MOST_CANDIDATES = 16  # Where no engine tokenizes, every request would look through the whole pool.
 _ABSENT_SECONDS = 30.0
 _FAILURES_TO_OPEN, _OPEN_SECONDS = 3, 5.0
 _NO_ROUTE = "The engines do not tokenize on request; vLLM does with --enable-scale-out."
@@ -64,8 +65,10 @@ class EngineRenderer:
             raise TokenizeError("engine-unavailable", "the pool is empty")
         turn = next(self._turns)
         candidates = (pool[slots[(turn + step) % len(slots)]] for step in range(len(slots)))
-        able = (each for each in candidates if _serves(each, model) and self._paths(api, each))
-        return next(able, pool[slots[turn % len(slots)]])
+        serving = list(itertools.islice((each for each in candidates if _serves(each, model)), _MOST_CANDIDATES))
+        if not serving:
+            return pool[slots[turn % len(slots)]]
+        return next((each for each in serving if self._paths(api, each)), serving[0])
 
     def _judge(self, error: EngineError, path: str, endpoint: Endpoint, query: Query) -> str:
         """Returns why this path is of no use, or raises if the fault lies with the request or with the engine."""

@@ -88,8 +88,9 @@ class Query:
 
     def tokenized(self, model: Model, context: int | None) -> Prompt:
         has_media, texts = self.has_media(), self.texts or [model.chat_text(self.options)]
-        encoded = limits.collect(self._encoded(model.encoder, text, has_media) for text in texts)
-        return self.prompt("local", [self._finished(model.encoder, ids, context) for ids in encoded], not has_media)
+        encoded = (self._encoded(model.encoder, text, has_media) for text in texts)
+        sequences = limits.collect(self._finished(model.encoder, ids, context) for ids in encoded)
+        return self.prompt("local", sequences, not has_media)
 
     def approximated(self) -> Prompt:
         """Four bytes for a token. A conversation's next turn begins with the same bytes, and that is all we need."""

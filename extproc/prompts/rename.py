@@ -14,6 +14,7 @@ from extproc.prompts import limits
 _QUICK_BODY, _QUICK_SCAN = 2**22, 2**14  # The search runs on the event loop.
 # Engines also take a BOM, NaN and lone surrogates. Each gives way to strict JSON of the same length.
 _MASKS = {b"\xef\xbb\xbf": b"   ", b"NaN": b"100", b"Infinity": b"10000000", b"\\ud": b"\\u0", b"\\uD": b"\\u0"}
+_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _PUNCTUATION = re.compile(r"(?:\xef\xbb\xbf)?\s*[{,:]\s*")
 
 
@@ -48,8 +49,11 @@ def _model(body: bytes, scan_bytes: int) -> tuple[str, int, int]:
 
 
 def _find(body: bytes, scan_bytes: int) -> tuple[int, int]:
-    with contextlib.suppress(ValueError):
+    try:
         return _span(body)
+    except ValueError as error:
+        if isinstance(error, msgspec.ValidationError) or not _OPENING.match(body):
+            raise
     with contextlib.suppress(ValueError):
         return _span(functools.reduce(lambda masked, pair: masked.replace(*pair), _MASKS.items(), body))
     # It may be cut short. In Latin-1 each byte is a character, so positions agree.

@@ -25,7 +25,7 @@ class Failures:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._records: dict[Endpoint, _Record] = {}
-        self._served: dict[int | None, tuple[Endpoint, float]] = {}
+        self._served: dict[int, tuple[Endpoint, float]] = {}
 
     def failing(self) -> list[Endpoint]:
         return [endpoint for endpoint, record in self._records.items() if record.strikes >= _BENCH_AT]
@@ -39,11 +39,11 @@ class Failures:
         rest = slots[~np.isin(slots, benched)] if (benched := self.benched()) else slots
         return rest if len(rest) else slots
 
-    def is_own_fault(self, endpoint: Endpoint, kind: int | None, status: int) -> bool:
+    def is_own_fault(self, endpoint: Endpoint, kind: int, status: int) -> bool:
         """An unknown model or key is the client's mistake, unless another endpoint has just accepted the same."""
         if status in (401, 403, 404):
             other, when = self._served.get(kind, (endpoint, 0.0))
-            return kind is not None and other is not endpoint and self._clock() - when < _KIND_SECONDS
+            return other is not endpoint and self._clock() - when < _KIND_SECONDS
         return status >= 500 or status == 429
 
     def picked(self, endpoint: Endpoint) -> None:
@@ -57,7 +57,7 @@ class Failures:
         if record.strikes >= _BENCH_AT:
             record.until = self._clock() + record.pause
 
-    def succeeded(self, endpoint: Endpoint, kind: int | None) -> None:
+    def succeeded(self, endpoint: Endpoint, kind: int) -> None:
         """Strikes fade and do not vanish, so an endpoint that fails every other request is benched too."""
         self._served.pop(kind, None)
         self._served[kind] = endpoint, self._clock()

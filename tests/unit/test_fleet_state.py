@@ -73,6 +73,17 @@ async def test_asking_for_what_only_one_endpoint_has_benches_no_other(path, body
     assert bench.fleet.failures.failing() == []
 
 
+@pytest.mark.parametrize(("status", "body"), [(401, b"audio"), (404, b'{"model": "m"}')])
+async def test_an_endpoint_that_alone_refuses_unread_requests_is_benched(status, body):
+    bench = Bench(4)
+    for n in range(20):
+        for each, answer in [(body, status if n % 4 == 1 else 200), (b'{"model": "typo"}', 404)]:
+            pick = await bench.picker.pick(Request("/v1/rerank", each, subset={bench.endpoints[n % 4].address}))
+            pick.responded(answer, None)
+            pick.finish(Outcome.DONE)
+    assert bench.fleet.failures.failing() == [bench.endpoints[1]]
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [

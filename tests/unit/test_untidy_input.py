@@ -65,7 +65,7 @@ async def test_a_piped_list_is_kept():
 async def test_a_file_empties_the_pool_only_once_it_stays_blank(tmp_path):
     path, found = tmp_path / "pool", []
     pool = StaticPool(Settings(endpoints_file=path), Checks(), found.append)
-    for text in ["127.0.0.1:8000", "", ""] * 2 + [""]:
+    for text in ["127.0.0.1:8000", "", "\n"] * 2 + [""]:
         path.write_text(text)
         await pool.start()
     assert found == [TIDY[:1]] * 6 + [[]]

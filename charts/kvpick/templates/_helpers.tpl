@@ -97,7 +97,7 @@ capabilities: {drop: [ALL]}
   {{- fail "tls.secretName needs tls.enabled=true" -}}
 {{- else if and (eq $v.provider "envoy") (not $v.tls.enabled) -}}
   {{- fail "Envoy AI Gateway and agentgateway always use TLS to the picker: set tls.enabled=true" -}}
-{{- else if and (eq $v.provider "standalone") (int (get $v.flags "fallback-endpoints")) -}}
+{{- else if and (eq $v.provider "standalone") (int (get ($v.flags | default dict) "fallback-endpoints")) -}}
   {{- fail "flags.fallback-endpoints does not work with provider=standalone, whose Envoy takes one address" -}}
 {{- else if and $v.httpRoute.create (not $v.httpRoute.parentRefs) -}}
   {{- fail "httpRoute.create needs a Gateway: set httpRoute.parentRefs[0].name" -}}
