@@ -6,7 +6,7 @@ Each check rests on evidence that traffic has produced, so an idle endpoint is n
 from collections import deque
 
 from extproc.fleet import Fleet
-from extproc.routing.account import Account
+from extproc.routing.account import Account, Tally
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
@@ -83,27 +83,32 @@ class SelfCheck:
         """By `usage` where responses pass through us, and otherwise by the engine's counters."""
         facts, booked = endpoint.facts, account.booked
         if account.reported.requests >= _WINDOW_REQUESTS:
-            seen = account.reported.take()
-            prompt, expected, found = seen.tokens, seen.expected, seen.found
-            booked.take()
-            facts.queried = facts.hit = 0
+            prompt, expected, found = account.reported.tokens, account.reported.expected, account.reported.found
+            comparable = True
         elif booked.requests >= max(_WINDOW_REQUESTS, 4 * account.reported.requests) and facts.queried:
-            account.reported.take()
-            window, queried, hit = booked.take(), facts.queried, facts.hit
-            facts.queried = facts.hit = 0
+            prompt, expected, found = booked.tokens, booked.expected, facts.hit * booked.tokens / facts.queried
             # The counters also cover traffic that bypasses us, so they compare only when there is little of it.
-            if not 0.8 < queried / window.tokens < 1.25:
-                return
-            prompt, expected, found = window.tokens, window.expected, hit * window.tokens / queried
+            comparable = 0.8 < facts.queried / prompt < 1.25
+            if comparable and abs(found - expected) > _TOLERANCE * prompt:
+                # They also lag behind our bookings, so a difference must still show when the window has doubled.
+                account.differed_at = account.differed_at or booked.requests
+                if booked.requests < 2 * account.differed_at:
+                    return
         else:
             return
+        account.booked, account.reported, account.differed_at = Tally(), Tally(), 0
+        facts.queried = facts.hit = 0
+        if comparable:
+            self._compare(endpoint, account, prompt, expected, found)
+
+    def _compare(self, endpoint: Endpoint, account: Account, prompt: float, expected: float, found: float) -> None:
         problem = None
         figures = (
             f"We expected {expected / prompt:.0%} of its prompt tokens to be cached, and it found {found / prompt:.0%}."
         )
         if expected - found > _TOLERANCE * prompt:
             problem = f"{figures} See that prefix caching is on, and that the model has full attention in every layer."
-        elif found - expected > _TOLERANCE * prompt and facts.whole and account.heard:
+        elif found - expected > _TOLERANCE * prompt and endpoint.facts.whole and account.heard:
             problem = f"{figures} See that --tokenizer and --chat-template are the engine's."
         self._checks.report("predictions", problem, endpoint.address)
 

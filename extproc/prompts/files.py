@@ -1,5 +1,6 @@
 """A model's tokenizer files, from a folder or from the hub. Only data is read: a repository's code is never run."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -73,5 +74,7 @@ def _folder(name: str) -> Path:
     except huggingface_hub.errors.GatedRepoError as error:
         raise LoadError(f"{name} is a gated repository; set HF_TOKEN to a token that may read it") from error
     except Exception as error:  # The hub client raises many kinds, from several libraries.
+        with contextlib.suppress(Exception):  # It keeps no earlier copy in use when the hub fails to list a new one.
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise LoadError(f"{name} is no folder, and the hub did not give it ({cause})") from error

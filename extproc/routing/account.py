@@ -1,7 +1,7 @@
 """The work in flight on one endpoint: its prompts, and how much of each is still to be computed."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from extproc.values import Chain, Endpoint
 
@@ -37,11 +37,6 @@ class Tally:
         self.expected += expected
         self.found += found
 
-    def take(self) -> "Tally":
-        taken = replace(self)
-        self.requests, self.tokens, self.expected, self.found = 0, 0, 0, 0
-        return taken
-
 
 class Account:
     def __init__(self, endpoint: Endpoint, now: float) -> None:
@@ -55,6 +50,7 @@ class Account:
         self.silent = self.unmatched = 0
         self.unannounced = 0  # The new tokens of the silent ones.
         self.booked, self.reported = Tally(), Tally()
+        self.differed_at = 0  # The requests in `booked` when the engine's counters first disagreed with it.
         self.rate = _FIRST_RATE
         self._prompts: list[Chain] = []  # Sorted, so a prompt's longest shared prefix is with a neighbour.
         self._advanced_at = now

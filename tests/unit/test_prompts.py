@@ -6,6 +6,7 @@ from datetime import datetime
 from unittest.mock import Mock
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from extproc.engines.finder import ModelFinder
 from extproc.prompts import apis
@@ -114,6 +115,18 @@ def test_the_thread_pool_leaves_one_core_of_the_quota_free(tmp_path, monkeypatch
 )
 def test_content_format_is_read_from_the_template(text, parts):
     assert ChatTemplate(text).wants_parts is parts
+
+
+def test_a_copy_from_an_earlier_download_serves_while_the_hub_fails(smol, monkeypatch):
+    def failing(name, local_files_only=False, **more):
+        if not local_files_only:
+            raise OSError("404")
+        return snapshot_download(name, local_files_only=True, **more)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", failing)
+    assert Model(SMOL).encoder.encode("tide").tolist() == smol.encoder.encode("tide").tolist()
+    with pytest.raises(LoadError, match=r"the hub did not give it \(404\)"):
+        Model("never/downloaded")
 
 
 def test_load_errors_name_their_cause(tmp_path):

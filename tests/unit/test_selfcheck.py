@@ -48,13 +48,26 @@ async def test_predictions_are_compared_with_usage_or_else_with_the_counters(by_
     bench.feed(0, stored(hot))
     facts = bench.endpoints[0].facts
     for found, bypassing, failing in [(160, 0, []), (0, 0, ["predictions"]), (160, 0, []), (160, 9000, [])]:
+        for _ in range(2):
+            for _ in range(20):
+                pick = await bench.pick(hot)
+                if by_usage:
+                    pick.reported(found)
+                pick.finish(Outcome.DONE)
+            facts.queried, facts.hit = facts.queried + 20 * 161 + bypassing, facts.hit + 20 * found
+            seen = bench.failing()
+        assert seen == failing
+
+
+async def test_counters_that_lag_behind_the_bookings_raise_nothing():
+    bench, hot = Checked(), ids(161)
+    bench.feed(0, stored(hot))
+    facts = bench.endpoints[0].facts
+    for hits in (14, 20, 20):  # The first reading has six cold prompts from before the window.
         for _ in range(20):
-            pick = await bench.pick(hot)
-            if by_usage:
-                pick.reported(found)
-            pick.finish(Outcome.DONE)
-        facts.queried, facts.hit = 20 * 161 + bypassing, 20 * found
-        assert bench.failing() == failing
+            (await bench.pick(hot)).finish(Outcome.DONE)
+        facts.queried, facts.hit = facts.queried + 20 * 161, facts.hit + hits * 160
+        assert bench.failing() == []
 
 
 def test_a_full_index_is_reported_until_it_has_room():
