@@ -124,7 +124,9 @@ async def test_a_gateway_that_reads_metadata_and_sends_subset_hints(rig, mode):
     opening = text(200)
     await rig.direct(engines[2]).send(CHAT, chat(opening))
     await picker.settled(*engines)
-    assert {(await front.send(CHAT, chat(opening))).engine for _ in range(4)} == {engines[2].address}
+    for _ in range(4):
+        await picker.settled()  # A prompt this short would rather move than share a busy engine.
+        assert (await front.send(CHAT, chat(opening))).engine == engines[2].address
     assert (await front.send(CHAT, chat(opening), headers={"subset": engines[0].address})).engine == engines[0].address
     assert (await front.send("/other", headers={"subset": engines[1].address})).engine == engines[1].address
     assert (await front.send(CHAT, chat(opening), headers={"subset": "127.0.0.9"})).status == 503

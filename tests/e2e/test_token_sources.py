@@ -95,7 +95,9 @@ async def test_with_no_tokenizer_at_all_approximate_keys_keep_conversations_toge
     front = await rig.front(picker)
     for opening in [text(300) for _ in range(4)]:
         first = await front.send(CHAT, chat(opening))
-        assert {(await front.send(CHAT, chat(opening, "Yes.", text(9)))).engine for _ in range(2)} == {first.engine}
+        for _ in range(2):
+            await picker.settled()  # A prompt this short would rather move than share a busy engine.
+            assert (await front.send(CHAT, chat(opening, "Yes.", text(9)))).engine == first.engine
     assert (await becomes(picker, "approximate"))["prompts"] == []
     assert "--enable-scale-out" in (await picker.failing())["tokenizer"]
 
