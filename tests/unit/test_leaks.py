@@ -45,7 +45,8 @@ async def test_a_write_to_a_client_that_left_fails_and_keeps_no_memory():
         await context.read()
         requests = asyncio.Queue()
         requests.put_nowait(ProcessingRequest(request_headers={"end_of_stream": True}))
-        late = SimpleNamespace(read=requests.get, write=lambda reply: context.write(reply.SerializeToString()))
+        # Short enough to need no buffer of its own, which `freed` does not always save.
+        late = SimpleNamespace(read=requests.get, write=lambda _: context.write(b"late"))
         await processor._process(None, late)  # No end of stream follows, so only a failed write ends it.
         failures.put_nowait(None)
 
