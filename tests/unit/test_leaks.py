@@ -36,7 +36,7 @@ def leave(channel):
         requests.put(None)
 
 
-async def test_a_write_to_a_client_that_left_fails_and_keeps_no_memory():
+async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
     failures, bench = asyncio.Queue(), Bench(1)
     processor = Processor(bench.picker, Rules(1), Buffer(1), bench.metrics, None)
 
@@ -69,4 +69,5 @@ async def test_a_write_to_a_client_that_left_fails_and_keeps_no_memory():
     finally:
         await server.stop(0)
     # A leak shows in every round, and a pool that grows in only some.
-    assert min(first - warm, second - first) < 150 * WRITES
+    # Each write costs 280 bytes without `freed`. With it, 50 on an idle machine and up to 170 on a busy one.
+    assert min(first - warm, second - first) < 225 * WRITES
