@@ -33,6 +33,7 @@ async def test_serve_with_a_proxy_routes_and_drains_without_cutting_a_stream(rig
     await picker.listening(*engines)
     front, opening = Client(rig.session, f"127.0.0.1:{port}"), text(300)
     first = await front.send(CHAT, chat(opening))
+    await picker.settled()
     second = await front.send(CHAT, chat(opening, "Yes.", "Why?"))
     assert (second.engine, second.cached > 250) == (first.engine, True)
 

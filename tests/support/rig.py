@@ -127,6 +127,9 @@ class Replica(Client):
         async def check():
             seen = await self.endpoints()
             idle = not any(each["in_flight"] for each in seen.values())
+            if engines and self.app:
+                # A scrape may have caught a request that went straight to an engine, and a short prompt would avoid it.
+                idle = idle and not self.app.picker.placement.load().requests.any()
             return idle and all(seen[engine.address]["sequence"] == engine.sequence for engine in engines)
 
         await until(check)
