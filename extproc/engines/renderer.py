@@ -65,10 +65,12 @@ class EngineRenderer:
             raise TokenizeError("engine-unavailable", "the pool is empty")
         turn = next(self._turns)
         candidates = (pool[slots[(turn + step) % len(slots)]] for step in range(len(slots)))
-        serving = list(itertools.islice((each for each in candidates if _serves(each, model)), _MOST_CANDIDATES))
-        if not serving:
-            return pool[slots[turn % len(slots)]]
-        return next((each for each in serving if self._paths(api, each)), serving[0])
+        first = None
+        for endpoint in itertools.islice((each for each in candidates if _serves(each, model)), _MOST_CANDIDATES):
+            if self._paths(api, endpoint):
+                return endpoint
+            first = first or endpoint
+        return first or pool[slots[turn % len(slots)]]
 
     def _judge(self, error: EngineError, path: str, endpoint: Endpoint, query: Query) -> str:
         """Returns why this path is of no use, or raises if the fault lies with the request or with the engine."""
