@@ -11,7 +11,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from extproc.gateway import tls
-from extproc.gateway.messages import DESTINATION
+from extproc.gateway.messages import DESTINATION, ROUTING_HEADERS
 from tests.support import until
 from tests.support.gateways import by_metadata, with_trailers, without
 from tests.support.rig import CHAT, DUPLEX, chat, text
@@ -72,6 +72,7 @@ async def test_routing_headers_from_a_client_are_removed(rig, mode, body):
     names = [f"x-gateway-destination-endpoint{end}" for end in ("", "-served", "-subset", "-scores")]
     names += [f"x-{name}-host-port" for name in ("prefiller", "kv-cache-source", "data-parallel")]
     names += ["x-encoder-hosts-ports", "x-llm-d-inference-objective", "x-gateway-inference-fairness-id"]
+    names += ROUTING_HEADERS  # Those above are written out so that the list cannot shrink unnoticed.
     reply = await front.send(CHAT if body else "/other", body, headers=dict.fromkeys(names, outsider.address))
     assert reply.engine == engine.address
     assert outsider.address not in engine.requests[-1].headers.values()

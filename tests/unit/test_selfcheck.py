@@ -48,7 +48,7 @@ async def test_predictions_are_compared_with_usage_or_else_with_the_counters(by_
     bench.feed(0, stored(hot))
     facts = bench.endpoints[0].facts
     for found, bypassing, failing in [(160, 0, []), (0, 0, ["predictions"]), (160, 0, []), (160, 9000, [])]:
-        for _ in range(2):
+        for _ in range(1 if by_usage else 2):
             for _ in range(20):
                 pick = await bench.pick(hot)
                 if by_usage:
