@@ -1,7 +1,6 @@
 """grpcio frees a write's native buffers only when the write succeeds.
 
-A client that leaves makes one fail, which would cost about 300 bytes for good. On a busy machine some memory is
-lost even so, which is why the processor stops once it knows that a stream is cancelled.
+A client that leaves makes one fail, which would cost about 300 bytes for good.
 """
 
 import types

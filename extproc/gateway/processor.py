@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 import structlog
+from google.protobuf.message import DecodeError
 
 from extproc.gateway.exchange import Buffer, Exchange, FirstChunk, Responded, Rules, Usage
 from extproc.gateway.leaks import freed
@@ -43,15 +44,21 @@ class Processor:
         # grpcio leaks native memory for each read or write that is cancelled, and a gateway cancels most streams.
         # So the stream runs in a task of its own, where such a read just ends.
         stream = _Stream(self, context)
+        running = asyncio.create_task(stream.run())
         try:
-            await asyncio.shield(stream.run())
+            await asyncio.shield(running)
             # Envoy resets a stream just after closing it, and a status that fails to be sent leaks as well.
             await asyncio.sleep(_RESET_SECONDS)
         except asyncio.CancelledError:
             stream.cancelled = True
             if stream.picking:
                 stream.picking.cancel()
+            # grpcio releases the call when this handler ends, and any later read or write leaks.
+            await asyncio.wait([running])
             raise
+        except DecodeError:
+            log.warning("closing a stream whose message is not an ext-proc request")
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The message is not an ext-proc ProcessingRequest.")
 
 
 class _Stream:

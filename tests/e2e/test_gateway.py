@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from extproc.gateway import tls
 from extproc.gateway.messages import DESTINATION, ROUTING_HEADERS
+from extproc.gateway.wire import SERVICE, ProcessingRequest
 from tests.support import until
 from tests.support.gateways import by_metadata, with_trailers, without
 from tests.support.rig import CHAT, DUPLEX, chat, text
@@ -156,6 +157,17 @@ async def test_refusals(rig, mode, tmp_path):
         reply = await front.send(CHAT, body, headers={DESTINATION: "127.0.0.1:1"})
         assert reply.status == reply.json["error"]["code"] == status
     assert reply.headers["x-llm-d-request-dropped-reason"] == "rejected-too-large"
+
+
+async def test_a_message_that_is_not_ext_proc_ends_only_its_own_stream(rig):
+    gateway = (await rig.picker(await rig.engines(1), secure_serving=False)).app.gateway
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{gateway.port}") as channel:
+        process = channel.stream_stream(f"/{SERVICE}/Process")
+        good, bad = process(), process()
+        await bad.write(b"\xff\xff")
+        assert await bad.code() == grpc.StatusCode.INVALID_ARGUMENT
+        await good.write(ProcessingRequest(request_headers={"end_of_stream": True}).SerializeToString())
+        assert DESTINATION.encode() in await good.read()
 
 
 async def test_health_answers_to_every_name_on_both_ports_and_readiness_fails_on_drain(rig):

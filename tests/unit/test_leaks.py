@@ -37,26 +37,27 @@ def leave(channel):
 
 
 async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
-    failures, bench = asyncio.Queue(), Bench(1)
+    ended, bench = asyncio.Queue(), Bench(1)
     processor = Processor(bench.picker, Rules(1), Buffer(1), bench.metrics, None)
 
-    async def answer(context):
-        await context.write(b"first")
-        await context.read()
-        requests = asyncio.Queue()
-        requests.put_nowait(ProcessingRequest(request_headers={"end_of_stream": True}))
-        # Short enough to need no buffer of its own, which `freed` does not always save.
-        late = SimpleNamespace(read=requests.get, write=lambda _: context.write(b"late"))
-        await processor._process(None, late)  # No end of stream follows, so only a failed write ends it.
-        failures.put_nowait(None)
-
     async def handle(_, context):
-        await asyncio.shield(answer(context))
+        await context.write(b"first")
+
+        async def read():
+            """Each request comes once the client has left, so the reply to it fails."""
+            await context.read()
+            return ProcessingRequest(request_headers={"end_of_stream": True})
+
+        late = SimpleNamespace(read=read, write=lambda reply: context.write(reply.SerializeToString()))
+        try:
+            await processor._process(None, late)
+        finally:
+            ended.put_nowait(None)
 
     async def weigh(channel):
         await asyncio.to_thread(leave, channel)
         for _ in range(WRITES):
-            await asyncio.wait_for(failures.get(), 30)
+            await asyncio.wait_for(ended.get(), 30)
         return native_bytes()
 
     methods = {"Leave": grpc.stream_stream_rpc_method_handler(handle)}
@@ -69,5 +70,5 @@ async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
     finally:
         await server.stop(0)
     # A leak shows in every round, and a pool that grows in only some.
-    # Each write costs 280 bytes without `freed`. With it, 50 on an idle machine and up to 170 on a busy one.
-    assert min(first - warm, second - first) < 225 * WRITES
+    # A round loses 130 to 260 bytes a stream without `freed`, and under 10 with it.
+    assert min(first - warm, second - first) < 50 * WRITES

@@ -22,6 +22,10 @@ class Call:
         processor = Processor(self.bench.picker, Rules(ROOM, **rules), self.buffer, self.bench.metrics, None)
         self.task = asyncio.create_task(processor._process(None, self))
 
+    @property
+    def drained(self):
+        return self._inbox.empty()
+
     def send(self, **fields):
         self._inbox.put_nowait(ProcessingRequest(**fields))
 
@@ -47,8 +51,8 @@ async def test_a_cancelled_stream_frees_all_that_it_held_and_stays_cancelled(rou
     assert (call.bench.load(0), call.buffer.free) == ([0, 0, 0], ROOM)
 
 
-async def test_a_client_that_leaves_while_its_slow_body_is_routed_cancels_no_write():
-    """grpcio would leak the write's buffers."""
+async def test_a_client_that_leaves_while_its_slow_body_is_routed_has_its_write_waited_for():
+    """grpcio leaks a write that is cancelled, or made after the handler has ended."""
     others, call, writing = asyncio.all_tasks(), Call(body_seconds=0), asyncio.Future()
 
     async def write(_):
@@ -59,7 +63,8 @@ async def test_a_client_that_leaves_while_its_slow_body_is_routed_cancels_no_wri
     call.send(request_body={"body": b"{"})
     await until(lambda: call.bench.load(0)[0])
     call.cancel()
-    await until(call.task.done)
+    await until(lambda: call.drained)
+    assert not call.task.done()
     writing.set_exception(grpc.aio.InternalError())
     await until(lambda: asyncio.all_tasks() <= others, 5)
     assert call.bench.load(0) == [0, 0, 0]
