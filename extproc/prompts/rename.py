@@ -27,6 +27,17 @@ _STRICT, _LENIENT = msgspec.json.Decoder(_Body), json.JSONDecoder()
 
 def rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
     """The same object if the name stays. The body may be cut short. Raises LookupError if it shows no model."""
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # Engines also take UTF-16 and UTF-32.
+        try:
+            plain = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+        except UnicodeError as error:
+            raise LookupError("model") from error
+        renamed = _rename(plain, new_name)
+        return body if renamed is plain else renamed.decode(errors="surrogatepass").encode(encoding, "surrogatepass")
+    return _rename(body, new_name)
+
+
+def _rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
     old, start, end = _model(body, limits.JSON_VALUES)
     return body if (new := new_name(old)) == old else body[:start] + json.dumps(new).encode() + body[end:]
 

@@ -96,3 +96,12 @@ async def test_a_body_that_an_engine_would_coerce(smol, path, tidy, untidy, enco
     bodies = json.dumps(tidy).encode(), json.dumps(untidy, indent=2).replace("\n", "\r\n").encode(encoding)
     (wanted,), (found,) = [(await picker.read(Request(path, body))).prompt.sequences for body in bodies]
     assert found.tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_model_is_rewritten_in_any_encoding_that_engines_take(encoding):
+    body = '{"prompt": "\u6f6e\ud800", "model": "old"}'.encode(encoding, "surrogatepass")
+    assert json.loads(rename(body, lambda _: "new")) == json.loads(body) | {"model": "new"}
+    assert rename(body, lambda old: old) is body
+    with pytest.raises(LookupError):
+        rename(body[:-1], lambda _: "new")
