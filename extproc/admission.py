@@ -7,6 +7,7 @@ Nothing here awaits, so benchmarks drive it in virtual time: call `pump` every f
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from extproc.pick import Pick
 from extproc.placement import Placement
@@ -50,12 +51,12 @@ class Admission:
         self._expire_at = math.inf
         self._looked: object = None
 
-    def admitted(self, job: Job, choice: Choice | None) -> Choice | None:
-        """The choice if it may be booked now, or None if the job must `hold`. Raises RefusedError."""
+    def admits(self, choice: Choice | None, job: Job) -> TypeGuard[Choice]:
+        """Whether the choice may be booked now. If not, the job must `hold`. Raises RefusedError."""
         fleet = self._fleet
         if not choice:
             if self._settings.hold_for_endpoints and not len(fleet.pool) and not self.closed and job.priority >= 0:
-                return None
+                return False
             raise _no_endpoint()
         stages = filter(None, (choice, choice.prefill))
         if job.priority < 0 and any(self._placement.saturation(stage.costs.slots) >= 1 for stage in stages):
@@ -63,8 +64,8 @@ class Admission:
         if self._settings.hold and not self.closed and job.prompt.fallback != "other-path":
             pressure, ahead = self._placement.pressure(choice), [self.queue.top_priority, fleet.peers.top_priority]
             if pressure >= 1 or (pressure >= _AMPLE and any(top is not None and top >= job.priority for top in ahead)):
-                return None
-        return choice
+                return False
+        return True
 
     def book(self, choice: Choice) -> Pick:
         return Pick(choice, self._placement, self._settings, self._metrics)

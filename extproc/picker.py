@@ -33,8 +33,7 @@ class Picker:
         """None if it must wait. No await: the next request must see this booking, or a burst lands on one endpoint."""
         with self._metrics.choosing.time():
             choice = self.placement.choose(job)  # Eligible endpoints, their overlap with the keys, the cheapest.
-            admitted = self.admission.admitted(job, choice)
-            return self.admission.book(admitted) if admitted else None
+            return self.admission.book(choice) if self.admission.admits(choice, job) else None
 
     async def read(self, request: Request) -> Job:
         began = time.perf_counter()
