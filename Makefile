@@ -28,6 +28,7 @@ bench: bench-setup
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.pick_cost
 	$(BIN)/python -m benchmarks.disturbance
+	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.following

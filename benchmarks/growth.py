@@ -9,7 +9,7 @@ from benchmarks.common import machine, show
 from benchmarks.publisher import Traffic
 from benchmarks.testbed import TOKENIZER, Chats
 from extproc.engines import gauges
-from extproc.index.events import decode
+from extproc.index.decoding import decode
 from extproc.prompts.model import Model
 from extproc.routing.ledger import Outcome
 from extproc.values import Request

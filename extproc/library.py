@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from extproc.index.events import decode
+from extproc.index.decoding import decode
 from extproc.index.prefixes import Index
 from extproc.prompts import apis, media
 from extproc.prompts.errors import TokenizeError

@@ -9,12 +9,13 @@ import zmq
 from extproc.engines import sockets
 from extproc.engines.order import EventOrder
 from extproc.fleet import Fleet
-from extproc.index.events import Batch, Lost, decode
+from extproc.index.decoding import decode
+from extproc.index.events import Batch, Lost
+from extproc.index.runs import STEP_BLOCKS
 from extproc.index.snapshot import Snapshot
+from extproc.index.unpacking import SMALL_BYTES
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
-
-_STEP_EVENTS = 512  # Few enough that a long replay never holds up a pick for long.
 
 
 class SnapshotSource(Protocol):
@@ -31,8 +32,8 @@ class Feed:
         self.replay_address: str | None = None
         self._restarts = 0
 
-    def decode(self, payload: bytes) -> Batch:
-        batch = decode(payload)
+    async def decode(self, payload: bytes) -> Batch:
+        batch = decode(payload) if len(payload) <= SMALL_BYTES else await asyncio.to_thread(decode, payload)
         if batch.errors:
             self.garbled(batch.errors)
         return batch
@@ -47,7 +48,7 @@ class Feed:
             if self._restarts != self.order.restarts:
                 self._restarts = self.order.restarts
                 self._metrics.restarts.inc()
-            events, batches = self.order.release(_STEP_EVENTS)
+            events, batches = self.order.release(STEP_BLOCKS)
             try:
                 self._fleet.apply(self._endpoint, events)
             except Exception:
@@ -103,7 +104,7 @@ class Feed:
         payloads, whole = await sockets.replay(self._context, self.replay_address, start)
         batches = []
         for sequence, payload in payloads:
-            batches.append((sequence, self.decode(payload)))
+            batches.append((sequence, await self.decode(payload)))
             if len(batches) % 32 == 0:
                 await asyncio.sleep(0)
         return batches, whole

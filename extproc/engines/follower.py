@@ -105,7 +105,10 @@ class Follower:
             sent = None
             for frames in subscription.take(_STEP_BYTES):
                 if len(frames) == 3 and len(frames[1]) == 8:
-                    self.order.live(int.from_bytes(frames[1]), batch := self._feed.decode(frames[2]))
+                    batch = await self._feed.decode(frames[2])
+                    if subscription is not self._subscription:  # The address changed meanwhile.
+                        break
+                    self.order.live(int.from_bytes(frames[1]), batch)
                     sent = sent or batch.stamp
                 else:
                     self._feed.garbled(1)

@@ -15,6 +15,7 @@ _WANTED = re.compile(
     r"|num_(?:running|queue)_reqs|token_usage))(\{[^\n]{0,16384}\})? +(\S{1,40})"
 )
 _LABEL = re.compile(r'\b(\w{1,64})="([^"]*)"')
+_STATE = re.compile(r'sleep_state="(\w+)"')
 _LARGEST = 1e18
 
 Samples = dict[str, list[tuple[str, float]]]
@@ -42,13 +43,14 @@ class Gauges:
 
 def parse(page: str) -> Gauges:
     samples: Samples = {}
-    for *names, labels, text in _WANTED.findall("\n" + page):
+    for line in _WANTED.finditer("\n" + page):  # Unlike `findall`, it lets other threads run.
+        *name, labels, text = line.groups("")
         try:
             value = float(text)
         except ValueError:
             continue
         if 0 <= value < _LARGEST:
-            samples.setdefault("".join(names), []).append((labels, value))
+            samples.setdefault("".join(name), []).append((labels, value))
 
     def total(*names: str) -> float | None:
         found = next((samples[name] for name in names if name in samples), None)
@@ -62,9 +64,10 @@ def parse(page: str) -> Gauges:
     pages = (most("max_total_num_tokens") or 0) / size if size else None
     hit = total("prefix_cache_hits_total", "cached_tokens_total")
     names = ",".join(adapters.get(f"{state}_lora_adapters", "") for state in ("running", "waiting"))
-    states = [(dict(_LABEL.findall(labels)), value) for labels, value in samples.get("engine_sleep_state", ())]
-    now = {labels.get("sleep_state") for labels, value in states if value}
-    asleep = "awake" not in now and any(labels.get("sleep_state") == "awake" for labels, _ in states)
+    sleep = samples.get("engine_sleep_state", ())
+    states = [(state, value) for labels, value in sleep for state in _STATE.findall(labels)]
+    now = {state for state, value in states if value}
+    asleep = "awake" not in now and any(state == "awake" for state, _ in states)
     return Gauges(
         started=most("start_time_seconds"),
         block_size=size,

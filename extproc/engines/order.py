@@ -5,6 +5,7 @@ engine restarted, or batches are lost for good, it puts a `Cleared` or a `Lost` 
 """
 
 from extproc.index.events import Batch, Cleared, Event, Lost
+from extproc.index.runs import weight
 from extproc.index.snapshot import Position
 
 
@@ -18,6 +19,7 @@ class EventOrder:
         self._waiting: dict[int, Batch] = {}
         self._notices: list[Event] = []
         self._next = 0
+        self._given = 0  # The events of the next batch that are already released.
         self._since = 0
 
     @property
@@ -26,8 +28,8 @@ class EventOrder:
 
     @property
     def unsettled(self) -> bool:
-        """Whether the index has yet to hear of a restart or a loss, and so does not match `position`."""
-        return bool(self._notices)
+        """Whether the index does not match `position`: it has part of a batch, or has yet to hear of a notice."""
+        return bool(self._notices or self._given)
 
     @property
     def ready(self) -> bool:
@@ -69,7 +71,7 @@ class EventOrder:
     def restart(self, keep_waiting: bool = False) -> None:
         self.restarts += 1
         self.sequence = self.stamp = self.started = None
-        self._notices, self._next, self._since = [Cleared()], 0, 0
+        self._notices, self._next, self._given, self._since = [Cleared()], 0, 0, 0
         if not keep_waiting:
             self._waiting.clear()
         self._last_live = max(self._waiting, default=-1)
@@ -83,16 +85,21 @@ class EventOrder:
     def resume(self, at: Position, replayed: list[tuple[int, Batch]]) -> None:
         """Go on from a snapshot."""
         self.sequence, self.stamp, self._since, self._next = at.sequence, at.stamp, at.since, at.reach + 1
-        waiting, self._waiting = self._waiting, {}
+        waiting, self._waiting, self._given = self._waiting, {}, 0
         for sequence, batch in (*replayed, *waiting.items()):
             self._add(sequence, batch)
 
     def release(self, limit: int) -> tuple[list[Event], int]:
-        """The next events, about `limit` at most, and the number of batches that they came from."""
+        """The next events, of a weight of about `limit`, and the number of batches that they complete."""
         events, self._notices, first = self._notices, [], self._next
-        while len(events) < limit and (batch := self._waiting.pop(self._next, None)):
-            events += batch.events
-            self.sequence, self.stamp = self._next, batch.stamp
+        while limit > 0 and (batch := self._waiting.get(self._next)):
+            while limit > 0 and self._given < len(batch.events):
+                events.append(event := batch.events[self._given])
+                self._given, limit = self._given + 1, limit - weight(event)
+            if self._given < len(batch.events):
+                break
+            del self._waiting[self._next]
+            self.sequence, self.stamp, self._given = self._next, batch.stamp, 0
             self._next += 1
             if self._since and any(isinstance(event, Cleared) for event in batch.events):
                 self._since = 0

@@ -18,6 +18,7 @@ from extproc.telemetry.ratio import RecentRatio
 from extproc.telemetry.tasks import keep_running
 from extproc.values import Endpoint
 
+_USUAL_PAGE = 2**18
 _SCRAPE_SECONDS = 1.0
 _SCRAPES_PER_SURVEY = 10
 _SCRAPES_IN_HIT_RATE = 30
@@ -76,7 +77,9 @@ class Watcher:
         if self._refused:
             self._refused = False
             self._fleet.failures.forget(self._endpoint)
-        seen, before, facts = gauges.parse(page.decode(errors="replace")), self._gauges, self._endpoint.facts
+        text = page.decode(errors="replace")
+        seen = gauges.parse(text) if len(text) <= _USUAL_PAGE else await asyncio.to_thread(gauges.parse, text)
+        before, facts = self._gauges, self._endpoint.facts
         self._gauges, facts.prefix_caching = seen, seen.prefix_caching
         if seen.started is not None:
             self.follower.running_since(seen.started)

@@ -8,7 +8,7 @@ import resource
 import pytest
 
 from benchmarks.common import cpu_seconds
-from extproc.index.events import MAX_BATCH_BYTES
+from extproc.index.decoding import MAX_BATCH_BYTES
 from extproc.prompts import limits
 from tests.support import until
 from tests.support.command import serve

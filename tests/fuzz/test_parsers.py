@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from unittest import mock
 
 import msgspec
 import pytest
@@ -13,7 +14,8 @@ from extproc.engines import gauges
 from extproc.gateway.exchange import Buffer, Exchange, Rules
 from extproc.gateway.messages import DESTINATION
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
-from extproc.index.events import decode
+from extproc.index import unpacking
+from extproc.index.decoding import decode
 from extproc.index.snapshot import Position, Snapshot
 from extproc.routing.ledger import Outcome
 from extproc.sharing.bookings import SharedBookings
@@ -84,12 +86,16 @@ EVENTS = [
 BATCHES = st.lists(mutated(EVENTS, values(st.binary(max_size=9), st.sampled_from(HASHES))), max_size=4)
 
 
-@given(st.lists(damaged(BATCHES.map(lambda events: msgspec.msgpack.encode([1.0, events]))), max_size=4))
-def test_events(payloads):
+@given(
+    st.lists(damaged(BATCHES.map(lambda events: msgspec.msgpack.encode([1.0, events]))), max_size=4),
+    st.sampled_from([unpacking.SMALL_BYTES, 40]),  # So that small batches also take the way of large ones.
+)
+def test_events(payloads, small):
     bench = bench_with_a_neighbour()
     pick = asyncio.run(bench.pick([7, *PROMPT], on=0))
     for payload in payloads:
-        bench.fleet.apply(bench.endpoints[0], decode(payload).events)
+        with mock.patch.object(unpacking, "SMALL_BYTES", small):
+            bench.fleet.apply(bench.endpoints[0], decode(payload).events)
     pick.finish(Outcome.DONE)
     assert_undisturbed(bench)
 

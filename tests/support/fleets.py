@@ -7,7 +7,7 @@ import random
 import msgspec
 
 from extproc.fleet import Fleet
-from extproc.index.events import decode
+from extproc.index.decoding import decode
 from extproc.index.prefixes import Index
 from extproc.picker import Picker
 from extproc.prompts.reader import PromptReader

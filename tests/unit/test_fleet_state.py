@@ -144,9 +144,9 @@ def test_the_size_of_the_index_and_what_it_gave_up_are_exported():
     assert values["kvpick_index_bytes"] > 0
 
 
-def test_orphans_and_undecodable_events_are_shown_for_each_endpoint():
+async def test_orphans_and_undecodable_events_are_shown_for_each_endpoint():
     bench = Bench(2)
     bench.feed(0, stored(ids(32), parent=99))
-    Feed(bench.endpoints[1], bench.fleet, None, bench.metrics).decode(payload(7, {}, stored(ids(16))))
+    await Feed(bench.endpoints[1], bench.fleet, None, bench.metrics).decode(payload(7, {}, stored(ids(16))))
     rows = state_of(bench).json()["endpoints"]
     assert [(row["orphan_blocks"], row["event_errors"]) for row in rows] == [(2, 0), (0, 2)]

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from extproc.index.events import MAX_BATCH_BLOCKS, MAX_BATCH_RUNS, Cleared, Lost, Stored, decode
+from extproc.index.decoding import decode
+from extproc.index.events import Cleared, Lost, Stored
 from extproc.index.table import Table
 from extproc.values import Member, Request
 from tests.support import recorded
@@ -59,19 +60,6 @@ async def test_array_events_of_any_length(length):
 def test_a_bad_event_is_counted_and_the_rest_of_its_batch_kept(bad):
     batch = decode(payload(bad, stored(ids(16))))
     assert (batch.errors, len(batch.events)) == (1, 1)
-
-
-@pytest.mark.parametrize(
-    "events",
-    [
-        [[]] * (MAX_BATCH_BLOCKS + 1),
-        [removed([1] * (MAX_BATCH_BLOCKS + 1))],
-        [removed([1]), removed([1], medium="CPU")] * (MAX_BATCH_RUNS // 2 + 1),
-    ],
-)
-def test_a_batch_too_large_to_apply_is_counted_and_lost(events):
-    batch = decode(payload(*events))
-    assert (batch.errors, list(map(type, batch.events))) == (1, [Lost])
 
 
 def test_only_the_last_clear_of_a_batch_is_applied():
