@@ -16,6 +16,7 @@ from extproc.prompts.query import Query
 # An engine's validation takes a boolean that is written as text.
 _BOOLEANS = ("add_generation_prompt", "continue_final_message", "add_special_tokens", "echo")
 _TRUE = ("1", "on", "t", "true", "y", "yes")
+_LENIENT_BYTES = 2**17
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,11 @@ def parse(raw: bytes | str) -> Json:
         try:
             body = msgspec.json.decode(raw)
         except ValueError:
-            body = json.loads(raw)  # Engines use this parser, which also takes a BOM, NaN and lone surrogates.
+            # Engines use this parser, which also takes a BOM, NaN and lone surrogates. Unescaped, those are not text
+            # in any encoding, and letting each one through would hold the GIL for seconds in a large body.
+            if isinstance(raw, bytes) and len(raw) > _LENIENT_BYTES:
+                raw = raw.decode(json.detect_encoding(raw))
+            body = json.loads(raw)
     except (ValueError, RecursionError) as error:
         raise invalid("the body is not JSON") from error
     if not isinstance(body, dict):

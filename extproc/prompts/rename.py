@@ -29,11 +29,11 @@ def rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
     """The same object if the name stays. The body may be cut short. Raises LookupError if it shows no model."""
     if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # Engines also take UTF-16 and UTF-32.
         try:
-            plain = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+            plain = body.decode(encoding).encode()
         except UnicodeError as error:
             raise LookupError("model") from error
         renamed = _rename(plain, new_name)
-        return body if renamed is plain else renamed.decode(errors="surrogatepass").encode(encoding, "surrogatepass")
+        return body if renamed is plain else renamed.decode().encode(encoding)
     return _rename(body, new_name)
 
 

@@ -42,6 +42,7 @@ async def test_bodies_past_each_limit_fall_back_under_a_cap_on_memory_and_time(r
         (COMPLETIONS, completion("\u00e9" * 3_000_000), {"too-large", "deadline"}),
         (COMPLETIONS, b'{"prompt":"' + "\u6f6e".encode() * 16_000_000 + b'"}', {"too-large"}),
         (COMPLETIONS, b'{"prompt":"' + ("\u6f6e" * 100_000 + "a b").encode() * 160 + b'"}', {"too-large", "deadline"}),
+        (COMPLETIONS, b'{"prompt":"a","x":"' + b"\xed\xa0\x80" * 20_000_000 + b'"}', {"invalid-body"}),
         (CHAT, turns(1500, "a" * 20_000), {"too-large"}),
         (CHAT, turns(20_000)[:-1] + square, {"template-limit", "engine-unavailable", "deadline"}),
         (CHAT, chat([image] * 200_000), {"too-large"}),

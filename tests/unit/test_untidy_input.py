@@ -100,7 +100,7 @@ async def test_a_body_that_an_engine_would_coerce(smol, path, tidy, untidy, enco
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
 def test_a_model_is_rewritten_in_any_encoding_that_engines_take(encoding):
-    body = '{"prompt": "\u6f6e\ud800", "model": "old"}'.encode(encoding, "surrogatepass")
+    body = '{"prompt": "\u6f6e", "model": "old"}'.encode(encoding)
     assert json.loads(rename(body, lambda _: "new")) == json.loads(body) | {"model": "new"}
     assert rename(body, lambda old: old) is body
     with pytest.raises(LookupError):
