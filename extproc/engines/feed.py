@@ -17,6 +17,8 @@ from extproc.index.unpacking import SMALL_BYTES
 from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
 
+_MESSAGE_BYTES = 256  # Even an empty message costs as much to decode as this many bytes.
+
 
 class SnapshotSource(Protocol):
     async def load(self, endpoint: Endpoint) -> Snapshot | None: ...
@@ -31,8 +33,13 @@ class Feed:
         self.order = EventOrder()
         self.replay_address: str | None = None
         self._restarts = 0
+        self._unrested = 0  # Bytes decoded since the event loop last had a turn.
 
     async def decode(self, payload: bytes) -> Batch:
+        self._unrested += len(payload) + _MESSAGE_BYTES
+        if self._unrested > SMALL_BYTES:
+            self._unrested = 0
+            await asyncio.sleep(0)
         batch = decode(payload) if len(payload) <= SMALL_BYTES else await asyncio.to_thread(decode, payload)
         if batch.errors:
             self.garbled(batch.errors)
@@ -102,9 +109,4 @@ class Feed:
         if not self.replay_address:
             return [], False
         payloads, whole = await sockets.replay(self._context, self.replay_address, start)
-        batches = []
-        for sequence, payload in payloads:
-            batches.append((sequence, await self.decode(payload)))
-            if len(batches) % 32 == 0:
-                await asyncio.sleep(0)
-        return batches, whole
+        return [(sequence, await self.decode(payload)) for sequence, payload in payloads], whole

@@ -40,6 +40,7 @@ class Follower:
         self._source: Source | None = None
         self._subscription: sockets.Subscription | None = None
         self._checked = 0  # The connection that we last checked the engine's run for.
+        self._dated = 0  # Likewise, the restart.
         self._seeking = False
         self._news = asyncio.Event()
 
@@ -55,7 +56,7 @@ class Follower:
         if source == previous and self.loaded:
             return
         if (source and source.events) != (previous and previous.events):
-            if previous and self.order.sequence is not None:
+            if previous and self.order.begun:
                 self.order.restart()  # What came from the old address may have been another engine's.
             self.close()
             if source:
@@ -114,6 +115,11 @@ class Follower:
                     self._feed.garbled(1)
             if sent and (lag := time.time() - sent) >= 0:
                 self._metrics.event_lag.observe(lag)
+            if self._dated != self.order.restarts:
+                self._dated = self.order.restarts
+                if self.order.started is None:
+                    # Learn now which run this is. A later answer might name the next, and vouch for these blocks.
+                    await self._check_run()
         await self._feed.release()
         while self.order.gap:
             joining = self.order.sequence is None

@@ -32,6 +32,10 @@ class EventOrder:
         return bool(self._notices or self._given)
 
     @property
+    def begun(self) -> bool:
+        return self.sequence is not None or bool(self._waiting)
+
+    @property
     def ready(self) -> bool:
         return bool(self._notices) or self._next in self._waiting
 

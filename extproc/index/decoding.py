@@ -85,7 +85,7 @@ def _stored(item: dict[str, Any]) -> Stored | None:
     ids = item.get("token_ids") or ()
     # With speculative decoding, SGLang pairs each token with the next.
     if ids and (not isinstance(ids, list) or isinstance(ids[0], list)):
-        ids = [pair[0] for pair in ids]
+        ids = (pair[0] for pair in ids)
     tokens = np.frombuffer(array("I", ids), np.uint32)
     block_size = int(item.get("block_size") or 0)
     if len(tokens) and len(tokens) != len(hashes) * block_size:

@@ -12,7 +12,7 @@ import numpy as np
 from extproc.index.events import Event, Removed, Stored
 from extproc.values import Tokens
 
-STEP_BLOCKS = 1024  # About 4 ms of work.
+STEP_BLOCKS = 4096  # About 15 ms of work.
 _EVENT_BLOCKS = 8  # An event costs as much as this many more blocks.
 
 

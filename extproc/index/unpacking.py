@@ -1,7 +1,7 @@
 """msgpack in bounded steps.
 
-One call of the decoder holds the GIL, and eight million empty arrays would keep it for seconds and take 700 MB. So a
-large array of more than scalars is given as an iterator, which decodes each item when it is asked for.
+One call of the decoder holds the GIL, and eight million empty arrays would keep it for seconds and take 700 MB. So in
+a large map, or a large array of more than scalars, each part is decoded only when it is asked for.
 """
 
 import contextlib
@@ -13,7 +13,6 @@ SMALL_BYTES = 32 * 2**10  # Quick to decode and read, whatever it holds.
 MAX_ITEMS = 2**17
 _MAX_SCALARS = 2**21
 _MAX_FIELDS = 32
-_MAX_DEPTH = 4  # Each level reads all that lies below it again.
 
 _FLAT = msgspec.msgpack.Decoder(Annotated[list[int | bytes | None], msgspec.Meta(max_length=_MAX_SCALARS)] | str)
 _PARTS = msgspec.msgpack.Decoder(
@@ -26,8 +25,8 @@ class TooLargeError(Exception):
     pass
 
 
-def unpack(raw: bytes | msgspec.Raw, depth: int = 0) -> Any:
-    """Raises TooLargeError, or ValueError if it is not msgpack. So may the iterators that it returns."""
+def unpack(raw: bytes | msgspec.Raw) -> Any:
+    """Raises TooLargeError, or ValueError if it is not msgpack. So may reading a part of its result."""
     if len(raw) <= SMALL_BYTES:
         return msgspec.msgpack.decode(raw)
     with contextlib.suppress(msgspec.ValidationError):
@@ -36,8 +35,12 @@ def unpack(raw: bytes | msgspec.Raw, depth: int = 0) -> Any:
         parts = _PARTS.decode(raw)
     except msgspec.ValidationError as error:
         raise TooLargeError from error
-    if depth > _MAX_DEPTH:
-        raise TooLargeError
-    if isinstance(parts, dict):
-        return {name: unpack(part, depth + 1) for name, part in parts.items()}
-    return (unpack(part, depth + 1) for part in parts)
+    return _Fields(parts) if isinstance(parts, dict) else map(unpack, parts)
+
+
+class _Fields(dict[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        return unpack(super().__getitem__(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return default if (raw := super().get(name)) is None else unpack(raw)

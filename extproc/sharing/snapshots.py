@@ -22,14 +22,14 @@ from extproc.values import Endpoint
 
 ROUND_SECONDS = 2.0
 REFRESH_SECONDS = 6.0  # With the rounds, a change is stored within ten seconds.
-_ANSWER_SECONDS = 1.0
+_ANSWER_SECONDS, _SETTLE_SECONDS = 1.0, 0.02
 _RECONCILE_SECONDS = 30.0
 _LOST = "Redis lost its data, so snapshots are being written again. Until then a starting replica may be cold."
 
 
 class Followers(Protocol):
     def position(self, endpoint: Endpoint) -> Position | None:
-        """None while what we know of the endpoint is being loaded or cleared."""
+        """None while what we know of the endpoint is being loaded, cleared or brought through a batch."""
 
     def seek_snapshot(self, endpoint: Endpoint) -> None:
         """Try to take over the stored snapshot."""
@@ -49,7 +49,7 @@ class Snapshots:
         self._store, self._channel, self._fleet, self._followers = store, channel, fleet, followers
         self._checks = checks
         self._seen: dict[Endpoint, _Seen] = {}
-        self._wanted: set[Endpoint] = set()
+        self._wanted: dict[Endpoint, float] = {}  # With the time at which the asker gives up.
         self._asked = asyncio.Event()
         self._answers: dict[str, asyncio.Event] = {}
         self._joins, self._reconcile_until = 0, 0.0
@@ -92,14 +92,22 @@ class Snapshots:
         while True:
             await self._asked.wait()
             self._asked.clear()
-            wanted, self._wanted = list(self._wanted), set()
-            await self.store_now(wanted)
+            wanted, self._wanted = self._wanted, {}
+            unsettled = await self.store_now(list(wanted))
+            if again := {each: wanted[each] for each in unsettled if wanted[each] > time.monotonic()}:
+                self._wanted = again | self._wanted
+                asyncio.get_running_loop().call_later(_SETTLE_SECONDS, self._asked.set)
 
-    async def store_now(self, endpoints: list[Endpoint]) -> None:
+    async def store_now(self, endpoints: list[Endpoint]) -> list[Endpoint]:
+        """Returns those that have no position at the moment, as in the middle of a large batch."""
+        unsettled = []
         with contextlib.suppress(LinkError):
             for endpoint, head in zip(endpoints, await self._store.heads(endpoints), strict=True):
-                if await self._sync(endpoint, head, urgent=True):
+                if not self._position(endpoint):
+                    unsettled.append(endpoint)
+                elif await self._sync(endpoint, head, urgent=True):
                     self._channel.say(stored=endpoint.address)
+        return unsettled
 
     async def _round(self) -> bool:
         """Returns whether snapshots have vanished."""
@@ -179,5 +187,5 @@ class Snapshots:
             if answer := self._answers.get(address):
                 answer.set()
         if wanted := set(filter(None, map(self._fleet.pool.find, news.wanted))):
-            self._wanted |= wanted
+            self._wanted |= dict.fromkeys(wanted, time.monotonic() + _ANSWER_SECONDS)
             self._asked.set()

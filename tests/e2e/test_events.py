@@ -9,7 +9,9 @@ import zmq.asyncio
 
 from extproc.engines import sockets
 from tests.support import recorded, until
+from tests.support.fleets import ids, stored
 from tests.support.rig import COMPLETIONS, completion, text
+from tests.support.scripted import ScriptedEngine
 
 
 async def warm(rig, engine):
@@ -151,3 +153,22 @@ async def test_a_dead_publisher_is_found_by_tcp_keepalives_and_never_by_heartbea
     assert (ours.tcp_keepalive, ours.heartbeat_ivl) == (1, 0)
     assert min(ours.tcp_keepalive_idle, ours.tcp_keepalive_intvl, ours.tcp_keepalive_cnt) > 0
     assert ours.tcp_keepalive_idle + ours.tcp_keepalive_intvl * ours.tcp_keepalive_cnt <= 60
+
+
+async def test_a_second_restart_before_the_next_scrape_is_noticed_too(rig, monkeypatch):
+    monkeypatch.setattr("extproc.engines.watcher._SCRAPE_SECONDS", 600)
+    engine, body = await rig.enter_async_context(ScriptedEngine()), completion(prompt := ids(33))
+    picker = await rig.picker([], endpoint=(engine.spec(),))
+    await engine.subscribed()
+    for _ in range(2):
+        await engine.publish(stored(ids(16)))
+    await picker.settled(engine)
+    engine.sequence = None  # Only the numbers show this restart.
+    await engine.publish(stored(prompt))
+
+    async def holds(tokens):
+        return (await picker.holds(COMPLETIONS, body))[engine.address] == tokens
+
+    await until(lambda: holds(32))
+    engine.restart()
+    await until(lambda: holds(0))

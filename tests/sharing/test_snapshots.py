@@ -67,6 +67,28 @@ async def test_a_snapshot_of_an_earlier_run_is_never_trusted(rig, redis, engine)
     assert (await cached(second, old, "expected_tokens"), await cached(second, new)) == (0, 32)
 
 
+async def test_a_peer_that_is_asked_in_the_middle_of_a_batch_answers_after_it(rig, redis, monkeypatch):
+    engine = await rig.enter_async_context(ScriptedEngine())
+    asker, peer = await follow(rig, redis, engine), await follow(rig, redis, engine)
+    await engine.publish(stored(ids(16)))
+    await peer.settled(engine)
+    snapshots, unsettled = peer.app.sharing.snapshots, [True] * 2
+    store_now = snapshots.store_now
+
+    async def busy_at_first(endpoints):
+        with monkeypatch.context() as patch:
+            if unsettled and unsettled.pop():
+                patch.setattr(snapshots, "_position", lambda _: None)
+            return await store_now(endpoints)
+
+    monkeypatch.setattr(snapshots, "store_now", busy_at_first)
+    monkeypatch.setattr("extproc.sharing.snapshots._ANSWER_SECONDS", 20)
+    await until(lambda: asker.app.sharing.snapshots._channel.listeners)
+    (endpoint,) = asker.app.fleet.pool
+    assert (await asker.app.sharing.snapshots.load_fresh(endpoint)).position.sequence == 0
+    assert not unsettled
+
+
 async def test_a_stalled_replica_cannot_overwrite_a_newer_snapshot(rig, redis):
     engine = await rig.enter_async_context(ScriptedEngine(2))
     stalled = await follow(rig, redis, engine)
