@@ -5,7 +5,7 @@ several releases, so every message is read on its own and unknown fields and tag
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -23,10 +23,12 @@ _REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
 # Sliding-window and state-space groups skip blocks, so they say nothing about a whole prefix.
 _DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _LOW_64 = 2**64 - 1
+_from_bytes, _GPU = int.from_bytes, Tier.GPU  # Each is slow to look up, and is needed for every block.
 # Each of these is far more than one step of an engine brings.
 MAX_BATCH_BYTES = 8 * 2**20
 MAX_BATCH_BLOCKS = MAX_ITEMS  # Also of events, since an engine may send one for each block.
 MAX_BATCH_RUNS = 2**14
+_ARRAYS = (list, map)  # A large one is a `map`.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
@@ -36,7 +38,7 @@ def decode(payload: bytes) -> Batch:
         if len(payload) > MAX_BATCH_BYTES:
             raise TooLargeError
         stamp, items = islice(unpack(payload), 2)
-        if not isinstance(items, list | Iterator):
+        if not isinstance(items, _ARRAYS):
             raise TypeError("the events are not a list")
         return _batch(float(stamp), items)
     except TooLargeError:
@@ -56,16 +58,17 @@ def _batch(stamp: float, items: Iterable[Any]) -> Batch:
         if isinstance(event, Cleared):
             batch.events, runs = [event], Runs()  # What came before no longer matters, and a clear reads a whole table.
         elif event is not None:
-            runs.add(event)
-            blocks += len(event.hashes)
-        if max(number, blocks) > MAX_BATCH_BLOCKS or len(runs) > MAX_BATCH_RUNS:
+            count, blocks = runs.add(event), blocks + len(event.hashes)
+            if count > MAX_BATCH_RUNS or blocks > MAX_BATCH_BLOCKS:
+                raise TooLargeError
+        if number > MAX_BATCH_BLOCKS:
             raise TooLargeError
     batch.events += runs.pieces()
     return batch
 
 
 def _event(item: Any) -> Stored | Removed | Cleared | None:
-    if not isinstance(item, dict | str | bytes):
+    if isinstance(item, _ARRAYS):
         fields = list(islice(item, len(_STORED_FIELDS)))
         item = dict(zip(_STORED_FIELDS if fields[0] == "BlockStored" else _REMOVED_FIELDS, fields, strict=False))
     match item["type"]:
@@ -125,10 +128,10 @@ def _read_extra_keys(event: Stored, extra_keys: Any, named_adapter: bool) -> Non
 def _hashes(values: Any) -> list[int]:
     if not isinstance(values, list):
         raise TypeError("the hashes are not a list")
-    return [int.from_bytes(value[-8:]) if isinstance(value, bytes) else value & _LOW_64 for value in values]
+    return [_from_bytes(value[-8:]) if isinstance(value, bytes) else value & _LOW_64 for value in values]
 
 
 def _tier(medium: str | None) -> Tier:
-    if medium is None or (medium := medium.upper()) == "GPU":
-        return Tier.GPU
+    if medium == "GPU" or medium is None or (medium := medium.upper()) == "GPU":
+        return _GPU
     return Tier.CPU if medium.startswith("CPU") else Tier.STORAGE

@@ -14,21 +14,20 @@ from extproc.values import Tokens
 
 STEP_BLOCKS = 4096  # About 15 ms of work.
 _EVENT_BLOCKS = 8  # An event costs as much as this many more blocks.
+_OF_BLOCKS = (Stored, Removed)
 
 
 def weight(event: Event) -> int:
     """The work of applying it, in blocks."""
-    return _EVENT_BLOCKS + (len(event.hashes) if isinstance(event, Stored | Removed) else 0)
+    return _EVENT_BLOCKS + (len(event.hashes) if isinstance(event, _OF_BLOCKS) else 0)
 
 
 class Runs:
     def __init__(self) -> None:
         self._runs: list[tuple[Stored | Removed, list[Tokens]]] = []  # With the tokens of the events joined to each.
 
-    def __len__(self) -> int:
-        return len(self._runs)
-
-    def add(self, event: Stored | Removed) -> None:
+    def add(self, event: Stored | Removed) -> int:
+        """Returns the number of runs."""
         if self._runs and _continues(self._runs[-1][0], event):
             run, more = self._runs[-1]
             run.hashes += event.hashes
@@ -36,6 +35,7 @@ class Runs:
                 more.append(event.tokens)
         else:
             self._runs.append((event, []))
+        return len(self._runs)
 
     def pieces(self) -> Iterator[Event]:
         for run, more in self._runs:
