@@ -18,6 +18,7 @@ from extproc.telemetry.metrics import Metrics
 from extproc.values import Endpoint
 
 _MESSAGE_BYTES = 256  # Even an empty message costs as much to decode as this many bytes.
+_REST_SECONDS = 0.005  # A request takes dozens of turns of the loop, and would otherwise wait for a step in each.
 
 
 class SnapshotSource(Protocol):
@@ -62,7 +63,7 @@ class Feed:
                 self._fleet.apply(self._endpoint, [Lost()])
                 raise
             self._metrics.batches.inc(batches)
-            await asyncio.sleep(0)
+            await asyncio.sleep(_REST_SECONDS if self.order.ready else 0)
 
     async def replay(self) -> None:
         while True:
