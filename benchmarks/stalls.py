@@ -56,12 +56,10 @@ def bodies() -> dict[str, tuple[str, bytes]]:
 async def slowest(way: Way, cause) -> str:
     sending, longest, end = asyncio.ensure_future(cause), 0.0, time.monotonic() + SECONDS
     while not sending.done() or time.monotonic() < end:
-        began = time.monotonic()
-        await way.send(b'{"prompt": "A short prompt."}', COMPLETIONS)
-        longest = max(longest, time.monotonic() - began)
+        longest = max(longest, (await way.timed(b'{"prompt": "A short prompt."}', COMPLETIONS))[0])
         await asyncio.sleep(0.005)
     await sending
-    return f"{longest * 1000:.0f}"
+    return f"{longest:.0f}"
 
 
 async def main() -> None:

@@ -35,9 +35,9 @@ class Way:
         assert reply.status == 200, reply.body
         return reply
 
-    async def timed(self, body: bytes) -> tuple[float, Reply]:
+    async def timed(self, body: bytes, path: str = CHAT) -> tuple[float, Reply]:
         began = time.perf_counter()
-        reply = await self.send(body)
+        reply = await self.send(body, path)
         return (time.perf_counter() - began) * 1000, reply
 
 

@@ -34,7 +34,7 @@ class Feed:
         self.order = EventOrder()
         self.replay_address: str | None = None
         self._restarts = 0
-        self._unrested = 0  # Bytes decoded since the event loop last had a turn.
+        self._unrested = 0  # Bytes decoded since `decode` last gave the event loop a turn.
 
     async def decode(self, payload: bytes) -> Batch:
         self._unrested += len(payload) + _MESSAGE_BYTES

@@ -18,7 +18,7 @@ from extproc.telemetry.ratio import RecentRatio
 from extproc.telemetry.tasks import keep_running
 from extproc.values import Endpoint
 
-_USUAL_PAGE = 2**18
+_USUAL_PAGE = 2**18  # A larger one may take long enough to parse that it would hold up the event loop.
 _SCRAPE_SECONDS = 1.0
 _SCRAPES_PER_SURVEY = 10
 _SCRAPES_IN_HIT_RATE = 30

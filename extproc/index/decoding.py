@@ -116,6 +116,7 @@ def _stored(item: dict[str, Any]) -> Stored | None:
 def _read_extra_keys(event: Stored, extra_keys: Any, named_adapter: bool) -> None:
     """Entries are untagged: the adapter's name comes first, and the salt last and only in a prompt's first block."""
     for position, entry in enumerate(extra_keys):
+        # A salt that follows anything but the adapter is on an opaque block, so three items settle it.
         if not entry or not (rest := list(islice(entry, named_adapter, 3))):
             continue
         if position == 0 and event.parent is None and isinstance(rest[-1], str):

@@ -84,15 +84,15 @@ def test_what_is_not_needed_is_not_decoded():
 @pytest.mark.parametrize(
     "events",
     [
-        [[]] * (MAX_BATCH_BLOCKS + 1),
-        [[[]] * 8_000_000],
-        [stored(ids(16), extra_keys=[[]] * 8_000_000)],
-        [removed([1] * (MAX_BATCH_BLOCKS + 1))],
-        [removed([1]), removed([1], medium="CPU")] * (MAX_BATCH_RUNS // 2 + 1),
+        lambda: [[]] * (MAX_BATCH_BLOCKS + 1),
+        lambda: [[[]] * 8_000_000],
+        lambda: [stored(ids(16), extra_keys=[[]] * 8_000_000)],
+        lambda: [removed([1] * (MAX_BATCH_BLOCKS + 1))],
+        lambda: [removed([1]), removed([1], medium="CPU")] * (MAX_BATCH_RUNS // 2 + 1),
     ],
 )
 def test_a_batch_past_a_limit_is_counted_and_lost_in_little_memory(events):
-    assert weighed(*events) == (1, [Lost])
+    assert weighed(*events()) == (1, [Lost])
 
 
 async def test_the_loop_runs_meanwhile_and_the_batch_counts_only_at_its_end():
