@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.redis import start_redis
+
+
+@pytest.fixture
+async def redis(rig, tmp_path):
+    return await start_redis(rig, tmp_path)
