@@ -1,4 +1,8 @@
-"""The picker's settings. Each field is a flag of `kvpick serve` and an environment variable, and is described here."""
+"""The picker's settings, and the parsers of their values.
+
+Each field of `Settings` becomes a flag of `kvpick serve` and `kvpick doctor`, and a KVPICK_* environment variable.
+A parser takes the text that the user gave, and raises ValueError with a message for that user.
+"""
 
 import ipaddress
 import json
@@ -21,6 +25,7 @@ class SettingsError(Exception):
 
 
 def cannot_listen(flags: str, host: str, port: int, error: OSError) -> SettingsError:
+    """Describe a failure to bind a port. `flags` names the flags that would change the address."""
     cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
     return SettingsError(f"cannot listen on {host} port {port}: {cause}; change {flags}")
 
@@ -30,12 +35,14 @@ def ip(text: str) -> str:
 
 
 def size(text: str) -> int:
+    """Parse a size such as 1048576 or 64MiB, into bytes."""
     if (value := int(_quantity(text, _BYTES, "a size such as 1048576 or 64MiB"))) < 1:
         raise ValueError("a size must be at least one byte")
     return value
 
 
 def duration(text: str) -> float:
+    """Parse a time such as 30, 30s or 200ms, into seconds."""
     return _quantity(text, _SECONDS, "a time such as 30, 30s or 200ms")
 
 
@@ -64,6 +71,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def _quantity(text: str, units: dict[str, Any], wanted: str) -> float:
+    """Parse a number and scale it by its unit. `wanted` describes the expected form in the error message."""
     match = re.fullmatch(r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?)\s*([a-z]*)", text.strip().lower())
     if not match or match[2] not in units:
         raise ValueError(f"{text!r} is not {wanted}")
@@ -71,96 +79,324 @@ def _quantity(text: str, units: dict[str, Any], wanted: str) -> float:
 
 
 def _flag(default: Any, kind: Callable[[str], Any] | tuple[str, ...], metavar: str, meaning: str) -> Any:
-    """A default in text is parsed like the flag, so that `--help` shows it as a user would write it."""
+    """Declare a field of `Settings` that is also a flag.
+
+    `kind` is the parser of the flag's value, or a tuple of the allowed values. `meaning` is the help text.
+    A default that is given as text, such as "64MiB", goes through the parser, and `--help` shows the text.
+    """
     parsed = kind(default) if isinstance(default, str) and callable(kind) else default
     return field(default=parsed, metadata={"kind": kind, "metavar": metavar, "help": meaning, "shown": default})
 
 
 def _secret(metavar: str, meaning: str) -> Any:
+    """Declare a flag whose value is left out of the settings' repr, so that it cannot reach a log that way."""
     return field(default=None, repr=False, metadata=_flag(None, str, metavar, meaning).metadata)
 
 
 @dataclass(frozen=True)
 class Settings:
-    pool_name: str | None = _flag(None, str, "NAME", "Follow this InferencePool, in-cluster or through KUBECONFIG.")
-    pool_namespace: str | None = _flag(None, str, "NAME", "The pool's namespace. Default: the picker's own.")
-    prefix_index: str | None = _flag(None, str, "NAME", "Report to the status of this PrefixIndex.")
-    resync_interval: float = _flag("10s", duration, "TIME", "How often the pool's pods are listed in full.")
+    """One field for each flag. The help texts here are also the flag table of docs/configuration.md."""
+
+    # The pool and its engines.
+    pool_name: str | None = _flag(
+        None,
+        str,
+        "NAME",
+        "Route to the pods of this InferencePool. kvpick reaches the Kubernetes API with its pod's service account, "
+        "or through KUBECONFIG.",
+    )
+    pool_namespace: str | None = _flag(
+        None, str, "NAME", "Look for the InferencePool in this namespace. Default: kvpick's own namespace."
+    )
+    prefix_index: str | None = _flag(
+        None,
+        str,
+        "NAME",
+        "Write the pool's routing status and check results to this PrefixIndex object, for kubectl to show. It needs "
+        "--pool-name.",
+    )
+    resync_interval: float = _flag(
+        "10s",
+        duration,
+        "TIME",
+        "List all of the pool's pods again at this interval, in case the Kubernetes watch missed a change.",
+    )
     endpoint: tuple[str, ...] = _flag(
         (),
         str,
         "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]",
-        "A model server. Repeat it for a pool without Kubernetes.",
+        "Route to this model server, without Kubernetes. Repeat the flag for each server. The options give its KV "
+        "event port, its replay port and its prefill/decode role.",
     )
-    endpoints_file: Path | None = _flag(None, Path, "FILE", "Endpoints, one a line. It is read again when it changes.")
+    endpoints_file: Path | None = _flag(
+        None,
+        Path,
+        "FILE",
+        "Route to the model servers in this file, which has one on each line, written as for --endpoint. Changes to "
+        "the file apply without a restart.",
+    )
     kv_events_port: int | None = _flag(
-        None, port, "PORT", "KV event port of endpoints that name none. Default: as the engine reports, else 5557."
+        None,
+        port,
+        "PORT",
+        "Subscribe to each engine's KV events on this port, plus its data-parallel rank, unless the endpoint has an "
+        "events= option. Default: the port that the engine reports, or else 5557.",
     )
     kv_replay_port: int | None = _flag(
-        None, port, "PORT", "KV replay port of endpoints that name none. Default: as the engine reports, else none."
+        None,
+        port,
+        "PORT",
+        "Ask each engine to replay missed KV events on this port, plus its data-parallel rank, unless the endpoint "
+        "has a replay= option. Default: the port that the engine reports, or else no replay.",
     )
-    engine_api_key_file: Path | None = _flag(None, Path, "FILE", "Holds the API key, for engines that require one.")
+    engine_api_key_file: Path | None = _flag(
+        None,
+        Path,
+        "FILE",
+        "Send the API key in this file with kvpick's own calls to the engines. Set it if the engines run with "
+        "--api-key.",
+    )
 
+    # Tokenizing and the index.
     tokenizer: str | None = _flag(
-        None, str, "NAME_OR_DIR", "The model's hub name or folder. Default: as the engines say."
+        None,
+        str,
+        "NAME_OR_DIR",
+        "Load the tokenizer from this Hugging Face model name or local folder. kvpick does not start if that fails. "
+        "Default: load the model that the engines report, in the background.",
     )
-    chat_template: Path | None = _flag(None, Path, "FILE", "The chat template, if the engines override the model's.")
+    chat_template: Path | None = _flag(
+        None,
+        Path,
+        "FILE",
+        "Render chats with the Jinja template in this file, in place of the model's own. Set it if the engines run "
+        "with --chat-template.",
+    )
     chat_template_kwargs: dict[str, Any] | None = _flag(
-        None, json_object, "JSON", "The engines' default chat template variables."
+        None,
+        json_object,
+        "JSON",
+        "Pass the variables in this JSON object to the chat template by default. Set it to the engines' "
+        "--default-chat-template-kwargs.",
     )
-    max_index_memory: int = _flag("1GiB", size, "SIZE", "Past it, the oldest index entries go.")
+    max_index_memory: int = _flag(
+        "1GiB",
+        size,
+        "SIZE",
+        "Limit the memory of the index of cached blocks. Above the limit, kvpick drops the oldest entries and may "
+        "miss cache hits.",
+    )
 
-    redis_url: str | None = _secret("URL", "Share the index and load through this Redis or Valkey.")
-    redis_password: str | None = _secret("TEXT", "Its password, if the URL has none.")
-    index_secret: str | None = _secret("TEXT", "At least 16 random characters, the same on every replica.")
+    # Sharing between replicas.
+    redis_url: str | None = _secret(
+        "URL",
+        "Share the index and the in-flight requests with other replicas through this Redis or Valkey server. It needs "
+        "--index-secret.",
+    )
+    redis_password: str | None = _secret("TEXT", "Log in to Redis with this password, if --redis-url contains none.")
+    index_secret: str | None = _secret(
+        "TEXT",
+        "Use this secret to hash prompt blocks and to encrypt what is stored in Redis. It must have at least 16 "
+        "random characters, and be the same on every replica.",
+    )
 
+    # Flow control and scheduling.
     objective: tuple[tuple[str, int], ...] = _flag(
-        (), objective, "NAME=PRIORITY", "A priority that requests may name, like an InferenceObjective. Repeatable."
+        (),
+        objective,
+        "NAME=PRIORITY",
+        "Give this priority to requests whose x-llm-d-inference-objective header has this name, as an "
+        "InferenceObjective would. Requests with a negative priority get 429 while the pool is saturated. Repeat the "
+        "flag for each objective.",
     )
-    hold: bool = _flag(False, bool, "BOOL", "Keep a request at the picker until its endpoint can begin it.")
-    hold_for_endpoints: bool = _flag(False, bool, "BOOL", "While the pool is empty, keep requests and do not send 503.")
-    hold_timeout: float = _flag("60s", duration, "TIME", "How long a request may be held.")
-    hold_max_requests: int = _flag("2000", count, "N", "How many requests this replica may hold.")
-    hold_max_bytes: int = _flag("256MiB", size, "SIZE", "How large their bodies may be together.")
-    session_header: str | None = _flag(None, str, "NAME", "Requests with the same value in it go to the same endpoint.")
-    prefill_min_tokens: int = _flag("256", count, "N", "Uncached tokens from which a prefill endpoint is used.")
-    fallback_endpoints: int = _flag("0", count, "N", "Runners-up to list after the destination. Not every gateway can.")
-    emit_endpoint_scores: bool = _flag(False, bool, "BOOL", "Put every candidate's score in the metadata.")
+    hold: bool = _flag(
+        False,
+        bool,
+        "BOOL",
+        "Turn on queueing (flow control). When a request's best endpoint is too busy to start it, the request waits "
+        "in kvpick's queue, ordered by priority and tenant.",
+    )
+    hold_for_endpoints: bool = _flag(
+        False,
+        bool,
+        "BOOL",
+        "Queue requests while the pool has no endpoints, instead of answering 503, so that the pool can scale from "
+        "zero.",
+    )
+    hold_timeout: float = _flag(
+        "60s",
+        duration,
+        "TIME",
+        "Reject a request that has been queued for this long. It gets 429, or 503 if the pool is still empty.",
+    )
+    hold_max_requests: int = _flag(
+        "2000",
+        count,
+        "N",
+        "Queue at most this many requests on each replica. Above the limit, requests of the lowest priority get 429.",
+    )
+    hold_max_bytes: int = _flag(
+        "256MiB",
+        size,
+        "SIZE",
+        "Limit the total size of the queued request bodies on each replica. Above the limit, requests of the lowest "
+        "priority get 429.",
+    )
+    session_header: str | None = _flag(
+        None,
+        str,
+        "NAME",
+        "Turn on session affinity. Requests that have the same value in this header go to the same endpoint.",
+    )
+    prefill_min_tokens: int = _flag(
+        "256",
+        count,
+        "N",
+        "With prefill/decode roles, use a separate prefill endpoint only if the decode endpoint lacks at least this "
+        "many of the prompt's tokens in its cache.",
+    )
+    fallback_endpoints: int = _flag(
+        "0",
+        count,
+        "N",
+        "List this many next-best endpoints after the chosen one, for the gateway to retry on. Istio accepts such a "
+        "list; agentgateway and --proxy-port do not.",
+    )
+    emit_endpoint_scores: bool = _flag(
+        False, bool, "BOOL", "Send the gateway a score for every candidate endpoint, in the envoy.lb dynamic metadata."
+    )
 
-    bind_address: str | None = _flag(None, ip, "IP", "Default: all interfaces with --pool-name, else loopback.")
-    grpc_port: int = _flag(9002, port, "PORT", "The ext-proc port.")
-    grpc_health_port: int = _flag(9003, port, "PORT", "Plaintext gRPC health.")
-    metrics_port: int = _flag(9090, port, "PORT", "Prometheus metrics.")
-    admin_port: int = _flag(9091, port, "PORT", "For explain, top and doctor. Always on loopback.")
-    proxy_port: int | None = _flag(None, port, "PORT", "Also run an Envoy here, as an OpenAI-compatible front door.")
-    secure_serving: bool = _flag(True, bool, "BOOL", "TLS on the ext-proc port.")
-    cert_path: Path | None = _flag(None, Path, "DIR", "Holds tls.crt and tls.key. Default: a self-signed pair.")
+    # Ports and TLS.
+    bind_address: str | None = _flag(
+        None,
+        ip,
+        "IP",
+        "Listen on this address for ext-proc, gRPC health, metrics and --proxy-port. Default: all interfaces with "
+        "--pool-name, and loopback otherwise.",
+    )
+    grpc_port: int = _flag(
+        9002,
+        port,
+        "PORT",
+        "Serve Envoy's external processing (ext-proc) protocol on this port. The gateway connects to it.",
+    )
+    grpc_health_port: int = _flag(9003, port, "PORT", "Serve gRPC health checks on this port, without TLS.")
+    metrics_port: int = _flag(9090, port, "PORT", "Serve Prometheus metrics on this port, at /metrics.")
+    admin_port: int = _flag(
+        9091,
+        port,
+        "PORT",
+        "Serve the admin API, which the explain, top and doctor commands use, on this port. It listens only on "
+        "loopback.",
+    )
+    proxy_port: int | None = _flag(
+        None,
+        port,
+        "PORT",
+        "Also start an Envoy that accepts OpenAI-compatible requests on this port and routes them with kvpick, so "
+        "that no gateway is needed.",
+    )
+    secure_serving: bool = _flag(True, bool, "BOOL", "Use TLS on the ext-proc port.")
+    cert_path: Path | None = _flag(
+        None,
+        Path,
+        "DIR",
+        "Read the ext-proc port's certificate and key from tls.crt and tls.key in this folder, and reload them when "
+        "they change. Default: a self-signed certificate.",
+    )
 
-    max_body_bytes: int = _flag("64MiB", size, "SIZE", "A larger request body gets 413.")
-    max_buffered_bytes: int = _flag("512MiB", size, "SIZE", "Of all requests. Past it, large ones are routed on load.")
-    body_timeout: float = _flag("30s", duration, "TIME", "A body that takes longer to come is routed on load.")
-    request_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
-    response_body_mode: str = _flag(_BODY_MODES[0], _BODY_MODES, "MODE", "For a gateway that does not state its own.")
-    message_timeout: float = _flag("200ms", duration, "TIME", "How long a BUFFERED gateway waits for our answer.")
+    # The ext-proc exchange with the gateway.
+    max_body_bytes: int = _flag("64MiB", size, "SIZE", "Reject a request with 413 if its body is larger than this.")
+    max_buffered_bytes: int = _flag(
+        "512MiB",
+        size,
+        "SIZE",
+        "Limit the total size of the request bodies that kvpick buffers at one time. Above the limit, bodies over 64 "
+        "KiB are not tokenized, and are routed by load alone.",
+    )
+    body_timeout: float = _flag(
+        "30s",
+        duration,
+        "TIME",
+        "Wait this long for a request's whole body to arrive. After that, the request is routed by load alone.",
+    )
+    request_body_mode: str = _flag(
+        _BODY_MODES[0],
+        _BODY_MODES,
+        "MODE",
+        "Assume that the gateway sends request bodies in this ext-proc mode, if it does not announce its mode. "
+        "Cache-aware routing and model rewrites need FULL_DUPLEX_STREAMED or BUFFERED.",
+    )
+    response_body_mode: str = _flag(
+        _BODY_MODES[0],
+        _BODY_MODES,
+        "MODE",
+        "Assume that the gateway sends response bodies in this ext-proc mode, if it does not announce its mode.",
+    )
+    message_timeout: float = _flag(
+        "200ms",
+        duration,
+        "TIME",
+        "Set this to the gateway's ext-proc message_timeout if it sends request bodies in BUFFERED mode. kvpick "
+        "spends at most three quarters of it on tokenizing and queueing a request.",
+    )
     conformance_headers: bool = _flag(
-        False, bool, "BOOL", "Obey the conformance suite's test headers. They let a client choose its endpoint."
+        False,
+        bool,
+        "BOOL",
+        "Obey the test headers of the Gateway API Inference Extension's conformance suite. They let a client choose "
+        "its endpoint, so use this only in tests.",
     )
+
+    # Shutdown.
     drain_delay: float | None = _flag(
-        None, duration, "TIME", "How long to take new requests after SIGTERM. Default: 5s with --pool-name, else 0."
+        None,
+        duration,
+        "TIME",
+        "After SIGTERM, keep accepting new requests for this long, while gateways learn that this replica is not "
+        "ready. Default: 5s with --pool-name, and 0 otherwise.",
     )
-    drain_timeout: float = _flag("120s", duration, "TIME", "How long running requests may take to end at shutdown.")
+    drain_timeout: float = _flag(
+        "120s",
+        duration,
+        "TIME",
+        "At shutdown, after --drain-delay, wait at most this long for in-flight requests to finish.",
+    )
+
+    # Logs and traces.
     zap_encoder: str | None = _flag(
-        None, ("json", "console"), "FORMAT", "Log format; by default console only on a terminal."
+        None,
+        ("json", "console"),
+        "FORMAT",
+        "Write logs in this format. The default is console on a terminal, and json otherwise.",
     )
-    log_level: str = _flag("info", ("debug", "info", "warning", "error"), "LEVEL", "With debug, each pick is logged.")
-    debug_header: bool = _flag(False, bool, "BOOL", "Tell clients their endpoint and cached tokens, in x-kvpick.")
-    tracing: bool = _flag(False, bool, "BOOL", "Export a span for each pick, as the OTEL_* variables say.")
+    log_level: str = _flag(
+        "info",
+        ("debug", "info", "warning", "error"),
+        "LEVEL",
+        "Log messages of this level and above. The debug level adds a line for each routed request.",
+    )
+    debug_header: bool = _flag(
+        False,
+        bool,
+        "BOOL",
+        "Add an x-kvpick header to each response, which tells the client the chosen endpoint and how many prompt "
+        "tokens were predicted to be cached there.",
+    )
+    tracing: bool = _flag(
+        False,
+        bool,
+        "BOOL",
+        "Export an OpenTelemetry span for each routing decision. Configure the exporter with the standard OTEL_* "
+        "environment variables.",
+    )
 
     @property
     def listen_host(self) -> str:
         return self.bind_address or (_all_interfaces() if self.pool_name else "127.0.0.1")
 
     def validate(self) -> None:
+        """Raise SettingsError if a value is out of range, or if flags are missing or contradict each other."""
         static = bool(self.endpoint or self.endpoints_file)
         if not static and not self.pool_name:
             raise SettingsError("there is no pool: give --endpoint, --endpoints-file or --pool-name")
@@ -189,6 +425,7 @@ def _all_interfaces() -> str:
 
 
 def read_file(flag: str, path: Path) -> str:
+    """Read the text file that `flag` names: UTF-8, or UTF-16 with a byte order mark. Raises SettingsError."""
     try:
         raw = path.read_bytes()
         return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
