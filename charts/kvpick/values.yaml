@@ -5,60 +5,69 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The gateway in front: none, gke, istio, envoy (Envoy AI Gateway, agentgateway) or standalone (an Envoy sidecar).
+# The gateway that calls kvpick: gke, istio, envoy (Envoy AI Gateway or agentgateway), or none for any other.
+# With standalone, the chart adds an Envoy sidecar, so that no gateway is needed.
 provider: none
 
 pool:
-  name: ""  # Default: the release's name.
-  create: true  # With false, the picker follows an InferencePool that you manage.
-  matchLabels: {}  # The model pods. Default: {app: <the pool's name>}.
-  targetPorts: [8000]  # One for each data-parallel rank.
-  failureMode: FailOpen  # What a gateway does while no picker answers. FailClose refuses requests.
+  name: ""  # The InferencePool's name. Default: the release's name.
+  create: true  # Set it to false to use an InferencePool that you manage.
+  matchLabels: {}  # The labels that select the model pods. Default: {app: <the pool's name>}.
+  targetPorts: [8000]  # The model pods' HTTP ports, one for each data-parallel rank.
+  # While kvpick does not answer, the gateway picks an endpoint itself (FailOpen) or rejects requests (FailClose).
+  failureMode: FailOpen
 
+# An HTTPRoute that sends every path to the pool.
 httpRoute:
   create: false
   parentRefs: []  # For example [{name: my-gateway}].
   hostnames: []
 
-# The longest that a whole response may take: on the HTTPRoute, the GKE backend or the standalone Envoy.
+# The time limit for a whole response. It is set on the HTTPRoute, the GKE backend or the standalone Envoy.
 requestTimeoutSeconds: 3600
 
+# By default, kvpick loads the tokenizer of the model that the engines report.
 tokenizer:
-  hubName: ""  # For example Qwen/Qwen3-8B.
-  hubTokenSecret: {name: "", key: token}  # For a gated or private model.
-  volume: {}  # Instead of the hub: a volume source, such as {persistentVolumeClaim: {claimName: models}}.
+  hubName: ""  # A model name on the Hugging Face Hub, such as Qwen/Qwen3-8B.
+  hubTokenSecret: {name: "", key: token}  # The Secret with a Hugging Face token, for a gated or private model.
+  volume: {}  # A volume source to use instead of the Hub, such as {persistentVolumeClaim: {claimName: models}}.
   path: ""  # The tokenizer's folder within that volume.
 
-# For engines that require an API key.
+# The Secret with the engines' API key, if they require one.
 engineApiKeySecret: {name: "", key: api-key}
 
-# On the ext-proc port.
+# TLS on the ext-proc port, which the gateway connects to.
 tls:
   enabled: true
-  secretName: ""  # Holds tls.crt and tls.key. Default: a self-signed pair.
+  secretName: ""  # The Secret with tls.crt and tls.key. Default: a self-signed certificate.
 
-# Replicas share their index and their load through Redis. By default the chart runs a small Valkey for them.
+# Replicas share their index and in-flight requests through Redis. By default, the chart runs a small Valkey for this.
 redis:
-  enabled: true  # With false, and no URL, each replica works alone: use one.
+  enabled: true  # With false and no URL, replicas share nothing, so run only one.
   url: ""  # A server of your own, such as rediss://redis.example.com:6379/0, in place of the bundled one.
   passwordSecret: {name: "", key: password}  # Default: generated for the bundled server, and none for your own.
   image: valkey/valkey:9.1.0
-  maxMemory: 384mb  # Allow 64 bytes for each block of all engines' caches. Half of that is headroom.
+  maxMemory: 384mb  # Allow 64 bytes for each KV cache block of all engines. About half of that is headroom.
   resources:
     requests: {cpu: 100m, memory: 512Mi}
-# Keys the index. Default: generated once, and kept across upgrades. Tools that only render the chart need both Secrets.
+
+# The Secret with the key that hashes prompt blocks and encrypts what is stored in Redis. Default: generated once, and
+# kept across upgrades. Tools that only render the chart, such as Argo CD, would generate it again at every sync, so
+# with those, name existing Secrets here and in redis.passwordSecret.
 indexSecret: {name: "", key: index-secret}
 
 replicas: 2
 autoscaling:
-  enabled: false  # `replicas` becomes the minimum.
+  enabled: false  # Scales kvpick on its CPU use, with `replicas` as the minimum.
   maxReplicas: 4
   targetCPUUtilizationPercentage: 70
 
 shutdown:
-  delaySeconds: 5  # New requests are still accepted, while gateways learn that the pod is leaving.
-  timeoutSeconds: 120  # Then running requests may take this long. Make it no shorter than the engines' grace period.
+  delaySeconds: 5  # How long a terminating pod still accepts requests, while gateways learn that it is not ready.
+  # How long it then waits for in-flight requests. Make it at least as long as the engines' grace period.
+  timeoutSeconds: 120
 
+# The object in which kvpick reports its status, for `kubectl get prefixindex`.
 prefixIndex:
   create: true  # Set it to false when installing with --skip-crds.
 
@@ -66,20 +75,21 @@ serviceMonitor:
   create: false
   labels: {}
 prometheusRule:
-  create: false  # Alerts on what the ServiceMonitor scrapes.
+  create: false  # Alerts on the metrics that the ServiceMonitor scrapes.
   labels: {}
 dashboard:
-  create: false  # A ConfigMap for Grafana's dashboard sidecar. One release's serves all.
+  create: false  # A ConfigMap for Grafana's dashboard sidecar. It covers all releases, so create it in only one.
   labels: {grafana_dashboard: "1"}
 
 networkPolicy:
   create: true
-  requestsFrom: []  # NetworkPolicy peers that may reach ext-proc, or the standalone Envoy. Empty admits all.
-  metricsFrom: []  # Likewise for metrics.
+  requestsFrom: []  # The peers that may reach the ext-proc port, or the standalone Envoy. Empty allows everyone.
+  metricsFrom: []  # The peers that may reach the metrics port. Empty allows everyone.
   # The engines' event and replay ports, such as [5557, 5558]. Listing any adds a policy for the model pods, which
-  # opens these to the picker, pool.targetPorts to all, and nothing else.
+  # opens these ports only to kvpick, opens pool.targetPorts to everyone, and closes every other port.
   engineEventPorts: []
 
+# The Envoy sidecar of provider=standalone.
 standalone:
   image: envoyproxy/envoy:v1.40.2
   bindAddress: 0.0.0.0  # "::" for an IPv6 or dual-stack cluster.
@@ -87,13 +97,14 @@ standalone:
   resources:
     requests: {cpu: 500m, memory: 256Mi}
 
-# Any other flag of `kvpick serve`, without its dashes: {max-index-memory: 2GiB}.
+# Any other flag of `kvpick serve`, without its leading dashes, such as {max-index-memory: 2GiB}.
+# The chart does not check the names. The values are visible in the pod's arguments, so put no password here.
 flags: {}
 env: []
 extraVolumes: []
 extraVolumeMounts: []
 
-# One process uses one core. The memory covers a full index of the default size and a large tokenizer.
+# A replica uses one core. The memory covers a full index of the default size and a large tokenizer.
 resources:
   requests: {cpu: 1, memory: 2Gi}
 
