@@ -4,7 +4,7 @@ BIN := .venv/bin
 IMAGE ?= kvpick:0.1.0
 BUILDER ?= docker
 
-.PHONY: demo test lint format bench bench-setup soak fuzz image pins clean
+.PHONY: demo test lint format bench bench-setup soak side-by-side fuzz image pins clean
 
 demo: .venv/.installed
 	$(BIN)/kvpick demo
@@ -40,6 +40,9 @@ bench-setup: .venv/.installed .tools/.installed .tools/peer/.installed
 
 soak: .venv/.installed .tools/.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+side-by-side: .venv/.installed .tools/.installed
+	$(BIN)/python -m benchmarks.side_by_side $(REV)
 
 fuzz: .venv/.installed
 	$(BIN)/pytest -n 2 --timeout 0 --hypothesis-profile long tests/fuzz $(ARGS)

@@ -1,5 +1,6 @@
 """The picker's CPU for a request and for a streamed chunk, behind Envoy with TLS, beside a server that only echoes."""
 
+import argparse
 import asyncio
 import json
 import random
@@ -12,6 +13,7 @@ import uvloop
 
 from benchmarks.common import cpu_seconds, machine, show
 from benchmarks.engine import CHUNK, CHUNK_SECONDS
+from benchmarks.released import extracted
 from benchmarks.testbed import TOKENIZER, Chats, Testbed, Way
 from tests.support.rig import COMPLETIONS, DUPLEX, completion
 
@@ -30,7 +32,11 @@ async def compare(ways: list[Way], work: Callable[[Way], Awaitable[object]], sli
 
 
 def row(name: str, cpu: list[float]) -> list[object]:
-    return [name, *(f"{each * 1e6:,.0f}" for each in cpu), f"{cpu[1] / cpu[0]:.2f}x"]
+    echo, today, *earlier = cpu
+    cells = [name, f"{echo * 1e6:,.0f}", f"{today * 1e6:,.0f}", f"{today / echo:.2f}x"]
+    for each in earlier:
+        cells += [f"{each * 1e6:,.0f}", f"{today / each:.2f}x"]
+    return cells
 
 
 async def requests(bed: Testbed, servers: list) -> list[list[object]]:
@@ -49,9 +55,9 @@ async def requests(bed: Testbed, servers: list) -> list[list[object]]:
     for name, mode in (("full duplex", DUPLEX), ("response bodies off", "NONE")):
         results = await compare([await bed.behind_envoy(server, mode) for server in servers], turns, 15)
         rows.append(row(f"Warm 8k turn, {name}", [cpu / AT_ONCE / TURNS for cpu, _ in results]))
-    picker = servers[1]
-    assert await picker.metric("kvpick_fallbacks_total") == 0
-    assert (await picker.state())["hit_rate"] > 0.8
+    for picker in servers[1:]:
+        assert await picker.metric("kvpick_fallbacks_total") == 0
+        assert (await picker.state())["hit_rate"] > 0.8
     return rows
 
 
@@ -71,15 +77,23 @@ async def chunks(ways: list[Way], streams: int) -> tuple[list[object], list[obje
     )
 
 
-async def main() -> None:
+async def main(against: str | None) -> None:
+    cost_columns = ["Work", "Echo", "kvpick", "Ratio"]
+    duration_columns = ["Streams", "Echo", "kvpick"]
     async with Testbed(TOKENIZER) as bed:
         servers = [await bed.echo(), await bed.kvpick()]
+        if against:
+            servers.append(await bed.kvpick(cwd=bed.enter_context(extracted(against))))
+            cost_columns += [against, f"Ratio to {against}"]
+            duration_columns.append(against)
         rows = await requests(bed, servers)
         ways = [await bed.behind_envoy(server) for server in servers]
         costs, durations = zip(*[await chunks(ways, streams) for streams in (16, 500)], strict=True)
-    show(f"The server's CPU, in µs, on {machine()}", ["Work", "Echo", "kvpick", "Ratio"], [*rows, *costs])
-    show(f"Seconds for streams that engines send in {CHUNKS * CHUNK_SECONDS}", ["Streams", "Echo", "kvpick"], durations)
+    show(f"The server's CPU, in µs, on {machine()}", cost_columns, [*rows, *costs])
+    show(f"Seconds for streams that engines send in {CHUNKS * CHUNK_SECONDS}", duration_columns, durations)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", metavar="REV", help="also measure this git revision's picker, in the same run")
+    uvloop.run(main(parser.parse_args().against))

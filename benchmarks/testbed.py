@@ -6,6 +6,7 @@ import json
 import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
@@ -69,9 +70,9 @@ class Testbed(Rig):
         self.straight = Way(Client(self.session, self.specs[0].partition(",")[0]), [])
         return self
 
-    async def kvpick(self, *flags: str):
-        """In front of the engines that tokenize for real."""
-        picker = await serve(self, *(f"--endpoint={each}" for each in self.specs[:2]), *flags, quiet=True)
+    async def kvpick(self, *flags: str, cwd: Path | None = None):
+        """In front of the engines that tokenize for real. `cwd` is the folder of another revision."""
+        picker = await serve(self, *(f"--endpoint={each}" for each in self.specs[:2]), *flags, quiet=True, cwd=cwd)
         await until(lambda: [line for line in picker.log if "tokenizer loaded" in line], 120)
         return picker
 

@@ -21,11 +21,11 @@ async def run(*command, stdin=b"", env=None):
     return process.returncode, out.decode(), err.decode()
 
 
-async def serve(rig, *flags, env=None, grpc_port=0, quiet=False):
+async def serve(rig, *flags, env=None, grpc_port=0, quiet=False, cwd=None):
     """Start `kvpick serve`. The replica's `process` and `log` are there to be looked at."""
     command = [*KVPICK, "serve", *map(str, flags), *ANY_PORT_FLAGS, f"--grpc-port={grpc_port}"]
     command.append("--bind-address=127.0.0.1")
-    process = await asyncio.create_subprocess_exec(*command, stderr=-1, env=os.environ | (env or {}))
+    process = await asyncio.create_subprocess_exec(*command, stderr=-1, env=os.environ | (env or {}), cwd=cwd)
     log = []
 
     async def collect():
