@@ -7,7 +7,7 @@ import uvloop
 
 from extproc.gateway import messages, tls
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
-from extproc.values import Route
+from extproc.types import Route
 
 
 async def serve(port: str, destination: str) -> None:

@@ -10,9 +10,8 @@ from benchmarks.publisher import Traffic
 from benchmarks.testbed import TOKENIZER, Chats
 from extproc.engines import gauges
 from extproc.index.decoding import decode
-from extproc.prompts.model import Model
-from extproc.routing.ledger import Outcome
-from extproc.values import Request
+from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.types import Outcome, Request
 from tests.support import RECORDINGS
 from tests.support.fleets import Bench, ids
 from tests.support.rig import CHAT, COMPLETIONS, chat, completion
@@ -34,7 +33,7 @@ async def measure(make, work, scale: int) -> tuple[float, int]:
 
 
 async def main() -> None:
-    bench, chats, traffic = Bench(8, Model(TOKENIZER)), Chats(), Traffic(0)
+    bench, chats, traffic = Bench(8, ChatTokenizer(TOKENIZER)), Chats(), Traffic(0)
 
     async def pick(body: bytes) -> None:
         picked = await bench.picker.pick(Request(CHAT if b'"messages"' in body else COMPLETIONS, body))

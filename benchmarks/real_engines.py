@@ -11,10 +11,10 @@ import uvloop
 
 from benchmarks.common import machine, show
 from benchmarks.testbed import start_peer
-from extproc.cluster.static import parse_endpoint
+from extproc.demo.chats import run_chats
+from extproc.discovery.static import parse_endpoint
 from extproc.gateway.envoy_config import round_robin_config
-from extproc.values import join_address
-from extproc.workload import run_chats
+from extproc.types import join_address
 from tests.support import free_port, until
 from tests.support.command import serve
 from tests.support.rig import Client, Rig

@@ -8,17 +8,16 @@ import numpy as np
 
 from benchmarks.common import machine, resident_bytes, show
 from benchmarks.testbed import TOKENIZER, Chats
-from extproc.index.events import Stored
-from extproc.prompts.model import Model
-from extproc.routing.ledger import Outcome
-from extproc.values import Request
+from extproc.index.events import BlockStored
+from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.types import Outcome, Request
 from tests.support.fleets import Bench
 from tests.support.rig import CHAT
 
 BLOCKS_EACH, CHATS, SAMPLES = 10_000, 64, 2000
 
 
-async def filled(endpoints: int, model: Model, bodies: list[bytes]) -> Bench:
+async def filled(endpoints: int, model: ChatTokenizer, bodies: list[bytes]) -> Bench:
     """Every endpoint holds the chats' first message, and has four requests running. One holds the rest of each chat."""
     bench, rng = Bench(endpoints, model), np.random.default_rng(0)
     prompts = [(await bench.picker.read(Request(CHAT, body))).prompt.sequences[0] for body in bodies]
@@ -26,7 +25,7 @@ async def filled(endpoints: int, model: Model, bodies: list[bytes]) -> Bench:
     def store(endpoint, tokens) -> None:
         blocks = len(tokens) // 16
         bench.fleet.apply(
-            endpoint, [Stored(rng.integers(2**63, size=blocks).tolist(), None, tokens[: 16 * blocks], 16)]
+            endpoint, [BlockStored(rng.integers(2**63, size=blocks).tolist(), None, tokens[: 16 * blocks], 16)]
         )
 
     for number, endpoint in enumerate(bench.endpoints):
@@ -41,7 +40,7 @@ async def filled(endpoints: int, model: Model, bodies: list[bytes]) -> Bench:
 
 
 async def main() -> None:
-    model, chats = Model(TOKENIZER), Chats()
+    model, chats = ChatTokenizer(TOKENIZER), Chats()
     first = chats.history(10_000)[0]
     histories = [[first, *chats.history(8192)[1:]] for _ in range(CHATS)]
     bodies = list(map(chats.turn, histories))

@@ -10,7 +10,7 @@ import numpy as np
 import uvloop
 
 from benchmarks.common import machine, show
-from extproc.index.events import Stored
+from extproc.index.events import BlockStored
 from extproc.sim import write_demo_model
 from extproc.telemetry import logs
 from tests.support import until
@@ -33,7 +33,7 @@ async def warm_start(rig: Rig, redis) -> list[list[object]]:
     for endpoint in first.app.fleet.pool:
         for _ in range(BLOCKS // ENDPOINTS // PROMPT_BLOCKS):
             hashes, tokens = rng.integers(2**63, size=PROMPT_BLOCKS), rng.integers(10**5, size=16 * PROMPT_BLOCKS)
-            first.app.fleet.apply(endpoint, [Stored(hashes.tolist(), None, tokens.astype(np.uint32), 16)])
+            first.app.fleet.apply(endpoint, [BlockStored(hashes.tolist(), None, tokens.astype(np.uint32), 16)])
             await asyncio.sleep(0)
     for engine in engines:
         await engine.publish()

@@ -11,33 +11,33 @@ from typing import TYPE_CHECKING, Any, Self
 
 import structlog
 
-from extproc import doctor
-from extproc.admin.server import Admin
-from extproc.admin.state import State
-from extproc.cluster.static import StaticPool
-from extproc.engines.finder import ModelFinder
-from extproc.engines.roster import Engines
+from extproc.diagnostics import doctor
+from extproc.diagnostics.admin import Admin
+from extproc.diagnostics.selfcheck import SelfCheck
+from extproc.diagnostics.state import State
+from extproc.discovery.static import StaticPool
+from extproc.engines.manager import EngineManager
 from extproc.fleet import Fleet
 from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.proxy import Envoy, reachable
 from extproc.gateway.server import Gateway
-from extproc.index.prefixes import Index
+from extproc.index.prefix_index import Index
 from extproc.picker import Picker
 from extproc.prompts.errors import LoadError
-from extproc.prompts.model import Model
-from extproc.prompts.reader import PromptReader
-from extproc.prompts.sources import Local
 from extproc.prompts.template import ChatTemplate
-from extproc.selfcheck import SelfCheck
+from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.settings import Settings, SettingsError, read_file
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import eventually, keep_running
 from extproc.telemetry.traces import Traces
-from extproc.values import Member
+from extproc.tokenization.loader import TokenizerLoader
+from extproc.tokenization.service import TokenizerService
+from extproc.tokenization.sources import TokenizerState
+from extproc.types import EndpointSpec
 
 if TYPE_CHECKING:
-    from extproc.sharing.replica import Sharing
+    from extproc.replication.replicator import Sharing
 
 log = structlog.get_logger()
 _MAINTAIN_SECONDS = 1.0
@@ -58,7 +58,7 @@ class App:
         self.fleet = Fleet(Index(secret, time.monotonic, settings.max_index_memory), time.monotonic)
         self.fleet.policies.objectives = dict(settings.objective)
         self.envoy: Envoy | None = None
-        self._local = Local()
+        self._local = TokenizerState()
         self.sharing: Sharing | None = None
         self._ready = self._draining = False
         self._stack = contextlib.AsyncExitStack()
@@ -94,7 +94,7 @@ class App:
         traces = Traces() if settings.tracing else None
         if traces:
             stack.push_async_callback(asyncio.to_thread, traces.close)
-        self._engines = Engines(settings, self.fleet, self.metrics, self.checks)
+        self._engines = EngineManager(settings, self.fleet, self.metrics, self.checks)
         stack.push_async_callback(self._engines.close)
         picker = self.picker = Picker(settings, self.fleet, await self._read_prompts(), self.metrics)
         self._keep_running(picker.holding.run, "admission")
@@ -132,8 +132,8 @@ class App:
             await static.start()
             self._keep_running(static.run, "membership")
             return
-        from extproc.cluster.operator import Operator
-        from extproc.cluster.status import StatusWriter
+        from extproc.discovery.operator import Operator
+        from extproc.discovery.status import StatusWriter
 
         operator = Operator(settings, self.checks, self.fleet.policies, self._set_members)
         self._pool = f"{operator.api.namespace}/{settings.pool_name}"
@@ -148,7 +148,7 @@ class App:
 
     def _share(self) -> None:
         if self.settings.redis_url and not self._only_watching:
-            from extproc.sharing.replica import Sharing
+            from extproc.replication.replicator import Sharing
 
             self.sharing = sharing = Sharing(
                 self.settings, self._pool, self.fleet, self._engines, self.metrics, self.checks
@@ -157,27 +157,27 @@ class App:
             self._engines.snapshots = sharing.snapshots
             self.state.replicas = lambda: 1 + len(sharing.channel.bookings.peers)
 
-    async def _read_prompts(self) -> PromptReader:
+    async def _read_prompts(self) -> TokenizerService:
         settings, local = self.settings, self._local
         template = read_file("--chat-template", settings.chat_template) if settings.chat_template else None
-        load = functools.partial(Model, chat_template=template, template_kwargs=settings.chat_template_kwargs)
+        load = functools.partial(ChatTokenizer, chat_template=template, template_kwargs=settings.chat_template_kwargs)
         try:
             if template is not None:
                 ChatTemplate(template)
             if settings.tokenizer:
                 local.model = await asyncio.to_thread(load, settings.tokenizer)
             else:
-                self._keep_running(ModelFinder(self.fleet, local, load, self.checks).run, "model")
+                self._keep_running(TokenizerLoader(self.fleet, local, load, self.checks).run, "model")
         except LoadError as error:
             raise SettingsError(f"cannot use --tokenizer or --chat-template: {error}") from error
         self.checks.report("tokenizer", None)
-        prompts = PromptReader(local, self._engines.renderer, self.metrics, self.checks)
+        prompts = TokenizerService(local, self._engines.renderer, self.metrics, self.checks)
         self._stack.callback(prompts.close)
         if prompts.audit:
             self._keep_running(prompts.audit.run, "audit")
         return prompts
 
-    def _set_members(self, members: list[Member]) -> None:
+    def _set_members(self, members: list[EndpointSpec]) -> None:
         left, joined = self.fleet.update(members)
         for endpoint in left:
             self._engines.remove(endpoint)

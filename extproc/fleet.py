@@ -9,20 +9,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from extproc.index.events import Cleared, Event
-from extproc.index.prefixes import Index
+from extproc.index.events import AllBlocksCleared, Event
+from extproc.index.prefix_index import Index
 from extproc.index.snapshot import Position, Snapshot
-from extproc.routing.account import Part
-from extproc.routing.capacity import Capacity
-from extproc.routing.cost import Chooser
-from extproc.routing.eligibility import Eligibility
-from extproc.routing.failures import Failures
-from extproc.routing.ledger import Ledger
-from extproc.routing.peers import Peers
-from extproc.routing.policies import Policies
-from extproc.routing.pool import Pool
-from extproc.routing.sessions import Sessions
-from extproc.values import Clock, Endpoint, Member
+from extproc.load.capacity import Capacity
+from extproc.load.endpoint import InFlightPrompt
+from extproc.load.outliers import OutlierDetector
+from extproc.load.tracker import LoadTracker
+from extproc.scheduling.cost import Chooser
+from extproc.scheduling.filters import Filters
+from extproc.scheduling.peers import Peers
+from extproc.scheduling.policies import Policies
+from extproc.scheduling.pool import Pool
+from extproc.scheduling.sessions import Sessions
+from extproc.types import Clock, Endpoint, EndpointSpec
 
 
 class Fleet:
@@ -30,17 +30,17 @@ class Fleet:
         self.clock = clock
         self.index = index
         self.pool = Pool()
-        self.ledger = Ledger(clock, self._remember)
+        self.ledger = LoadTracker(clock, self._remember)
         self.capacity = Capacity()
-        self.failures = Failures(clock)
-        self.eligibility = Eligibility(self.pool, self.failures)
+        self.failures = OutlierDetector(clock)
+        self.eligibility = Filters(self.pool, self.failures)
         self.chooser = Chooser(rng or random.Random())
         self.sessions, self.policies, self.peers = Sessions(), Policies(), Peers()
         self.changed_at = clock()  # Of the members.
         self.context: int | None = None  # The longest that any engine takes.
         self._models: frozenset[str] = frozenset()
 
-    def update(self, members: Iterable[Member]) -> tuple[list[Endpoint], list[Endpoint]]:
+    def update(self, members: Iterable[EndpointSpec]) -> tuple[list[Endpoint], list[Endpoint]]:
         """Returns the endpoints that left and those that joined."""
         left, joined = self.pool.update(members)
         for endpoint in left:
@@ -80,14 +80,14 @@ class Fleet:
             endpoint.facts.asleep = asleep
             self.eligibility.refresh()
         if emptied and len(self.index[endpoint]):
-            self.apply(endpoint, [Cleared()])
+            self.apply(endpoint, [AllBlocksCleared()])
 
     def apply(self, endpoint: Endpoint, events: Sequence[Event]) -> None:
         cache = self.index[endpoint]
         stored = cache.apply(events, [part.chain for part in self.ledger[endpoint].unconfirmed])
         self.index.changed(endpoint)
         self.ledger.confirm(endpoint, stored, cache.block_size)
-        if any(isinstance(event, Cleared) for event in events):
+        if any(isinstance(event, AllBlocksCleared) for event in events):
             self.ledger.drop_ended(endpoint)
 
     def snapshot(self, endpoint: Endpoint, position: Position, unix_time: float) -> Snapshot:
@@ -124,5 +124,5 @@ class Fleet:
         # Engines that list their names settle it. Without a list, only events tell an adapter from an alias.
         return model if self._models or self.index.has_adapter(model) else None
 
-    def _remember(self, endpoint: Endpoint, parts: list[Part]) -> None:
+    def _remember(self, endpoint: Endpoint, parts: list[InFlightPrompt]) -> None:
         self.index[endpoint].remember([part.chain.array()[part.confirmed :] for part in parts])

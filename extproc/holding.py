@@ -2,15 +2,14 @@
 
 import asyncio
 
-from extproc.admission import PUMP_SECONDS, Admission
-from extproc.pick import Pick
-from extproc.routing.job import Job
-from extproc.routing.ledger import Outcome
-from extproc.values import RefusedError
+from extproc.scheduling.flow_control import PUMP_SECONDS, FlowControl
+from extproc.scheduling.request import TokenizedRequest
+from extproc.scheduling.reservations import Pick
+from extproc.types import Outcome, RefusedError
 
 
 class Holding:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: FlowControl) -> None:
         self._admission, self._any = admission, asyncio.Event()
 
     async def run(self) -> None:
@@ -21,7 +20,7 @@ class Holding:
                 self._any.clear()
             await asyncio.sleep(PUMP_SECONDS)
 
-    async def wait(self, job: Job) -> Pick:
+    async def wait(self, job: TokenizedRequest) -> Pick:
         """Raises RefusedError."""
         results: asyncio.Queue[Pick | RefusedError] = asyncio.Queue()
         waiter = self._admission.hold(job, results.put_nowait)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from extproc.index.decoding import decode
-from extproc.index.prefixes import Index
+from extproc.index.prefix_index import Index
 from extproc.prompts import apis, media
 from extproc.prompts.errors import TokenizeError
-from extproc.prompts.model import Model
 from extproc.prompts.query import as_ids
-from extproc.routing.pool import Pool
-from extproc.values import Member, Prompt
+from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.scheduling.pool import Pool
+from extproc.types import EndpointSpec, Prompt
 
 _PATHS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
 
@@ -32,7 +32,7 @@ class Tokenizer:
         self, model: str, *, chat_template: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> None:
         """`model` is a hub name or a folder, and `chat_template` a template's text. Raises LoadError."""
-        self._model = Model(model, chat_template, chat_template_kwargs)
+        self._model = ChatTokenizer(model, chat_template, chat_template_kwargs)
 
     def tokenize(self, body: Mapping[str, Any] | bytes | str, path: str | None = None) -> Tokenized:
         """Raises TokenizeError. Without `path`, a body with `messages` is a chat and one with `prompt` a completion."""
@@ -57,10 +57,10 @@ class PrefixIndex:
 
         Raises ValueError if some of it cannot be decoded, after applying the rest.
         """
-        members = [each.member for each in self._pool]
-        if (member := Member(endpoint, 0)) not in members:
+        members = [each.spec for each in self._pool]
+        if (member := EndpointSpec(endpoint, 0)) not in members:
             self._index.add(self._pool.update([*members, member])[1][0])
-        known, batch = next(each for each in self._pool if each.member == member), decode(payload)
+        known, batch = next(each for each in self._pool if each.spec == member), decode(payload)
         self._index[known].apply(batch.events)
         self._index.changed(known)
         if batch.errors:
@@ -68,7 +68,7 @@ class PrefixIndex:
 
     def remove(self, endpoint: str) -> None:
         """Forget an endpoint, as when it leaves or its engine restarts."""
-        for gone in self._pool.update([each.member for each in self._pool if each.member.host != endpoint])[0]:
+        for gone in self._pool.update([each.spec for each in self._pool if each.spec.host != endpoint])[0]:
             self._index.remove(gone)
 
     def score(self, token_ids: Sequence[int], *, adapter: str | None = None, salt: str | None = None) -> dict[str, int]:
@@ -77,4 +77,4 @@ class PrefixIndex:
             sequences = [as_ids(list(token_ids))] if len(token_ids) else []
         keys = self._index.keys(Prompt("given", sequences, len(token_ids), salt=salt), adapter)
         cached = self._index.overlap(keys).cached.sum(axis=0)
-        return {each.member.host: int(cached[each.slot]) for each in self._pool}
+        return {each.spec.host: int(cached[each.slot]) for each in self._pool}

@@ -6,13 +6,13 @@ import numpy as np
 import structlog
 
 from extproc.fleet import Fleet
-from extproc.routing import adapters
-from extproc.routing.account import Part
-from extproc.routing.capacity import Load
-from extproc.routing.job import Choice, Job
-from extproc.routing.ledger import MAX_PARTS, Booking
+from extproc.load.capacity import Load
+from extproc.load.endpoint import InFlightPrompt
+from extproc.load.tracker import MAX_PARTS, Booking
+from extproc.scheduling import adapters
+from extproc.scheduling.request import Choice, TokenizedRequest
 from extproc.telemetry.metrics import Metrics
-from extproc.values import Chain, Endpoint, Keys, Overlap, Prompt, Slots
+from extproc.types import BlockKeys, Endpoint, Overlap, Prompt, RequestKeys, Slots
 
 log = structlog.get_logger()
 _FULL_CACHE = 0.8
@@ -22,7 +22,9 @@ class Placement:
     def __init__(self, fleet: Fleet, metrics: Metrics, prefill_min_tokens: int) -> None:
         self.fleet, self._metrics, self._prefill_min_tokens = fleet, metrics, prefill_min_tokens
 
-    def choose(self, job: Job, overlap: Overlap | None = None, why_not: dict[int, str] | None = None) -> Choice | None:
+    def choose(
+        self, job: TokenizedRequest, overlap: Overlap | None = None, why_not: dict[int, str] | None = None
+    ) -> Choice | None:
         """None if no endpoint may take the job."""
         fleet, prompt = self.fleet, job.prompt
         slots = fleet.eligibility.destinations(job.request.subset, prompt.model, _contexts(prompt), why_not)
@@ -34,18 +36,18 @@ class Placement:
             log.exception("scoring failed; routing on load")
             self._metrics.fallbacks.labels("error").inc()
             job.prompt = Prompt("none", (), prompt.length, prompt.model, exact=False)
-            job.keys = Keys(job.prompt, lambda _: [])
+            job.keys = RequestKeys(job.prompt, lambda _: [])
             choice = self._cheapest(job, self.overlap(job.keys), slots)
         if (home := fleet.sessions.home(job.session)) and home.slot in slots:
             # The others keep their costs, since a gateway may have to fall back on them.
             choice.endpoint, choice.position = home, slots.tolist().index(home.slot)
             if why_not is not None:
                 why_not.update(dict.fromkeys(set(slots.tolist()) - {home.slot}, "the session lives elsewhere"))
-        if choice.endpoint.member.role and job.keys.count and choice.uncached >= self._prefill_min_tokens:
+        if choice.endpoint.spec.role and job.keys.count and choice.uncached >= self._prefill_min_tokens:
             choice.prefill = self._prefiller(choice)
         return choice
 
-    def overlap(self, keys: Keys) -> Overlap:
+    def overlap(self, keys: RequestKeys) -> Overlap:
         fleet = self.fleet
         fleet.ledger.expire(slack=0.25)
         overlap = fleet.index.overlap(keys)
@@ -76,20 +78,20 @@ class Placement:
         return float(pressure[slots].mean()) if len(slots) else 0.0
 
     def book(
-        self, endpoint: Endpoint, job: Job, overlap: Overlap, prefilled: bool = False, home: bool = True
+        self, endpoint: Endpoint, job: TokenizedRequest, overlap: Overlap, prefilled: bool = False, home: bool = True
     ) -> Booking:
         """`prefilled` if another endpoint computes the prompt, and `home` if the job's session should return here."""
         fleet, keys, slot = self.fleet, job.keys, endpoint.slot
         size = fleet.index[endpoint].block_size
         parts = [
-            Part(
+            InFlightPrompt(
                 endpoint, chain, keys.exact, int(overlap.cached[row, slot]) // size, float(overlap.expected[row, slot])
             )
             for row, chain in enumerate(keys.at(size)[:MAX_PARTS])
         ]
         if rest := keys.length - sum(part.chain.tokens for part in parts):
-            keyless = Chain(np.empty((0, 2), np.uint64), size, rest)
-            parts.append(Part(endpoint, keyless, False, 0, float(overlap.expected[MAX_PARTS:, slot].sum())))
+            keyless = BlockKeys(np.empty((0, 2), np.uint64), size, rest)
+            parts.append(InFlightPrompt(endpoint, keyless, False, 0, float(overlap.expected[MAX_PARTS:, slot].sum())))
         if prefilled:
             parts = [replace(part, done=part.chain.tokens) for part in parts]
         if job.adapter and (job.adapter in endpoint.facts.adapters or not endpoint.facts.models):
@@ -99,7 +101,7 @@ class Placement:
         fleet.failures.picked(endpoint)
         return fleet.ledger.book(endpoint, parts, session=session)
 
-    def _cheapest(self, job: Job, overlap: Overlap, slots: Slots) -> Choice:
+    def _cheapest(self, job: TokenizedRequest, overlap: Overlap, slots: Slots) -> Choice:
         fleet, expected = self.fleet, overlap.expected.sum(axis=0)
         prices = (
             [adapters.price(fleet.pool[slot].facts, job.adapter) for slot in slots.tolist()] if job.adapter else None
@@ -116,7 +118,7 @@ class Placement:
         choice = self._cheapest(job, decode.overlap, slots)
         return None if choice.endpoint is decode.endpoint else choice
 
-    def _deepest_key(self, keys: Keys, overlap: Overlap, slots: Slots) -> int | None:
+    def _deepest_key(self, keys: RequestKeys, overlap: Overlap, slots: Slots) -> int | None:
         if not keys.count:
             return None
         best = self.fleet.pool[slots[overlap.expected[0, slots].argmax()]]
@@ -124,7 +126,7 @@ class Placement:
         blocks = min(int(overlap.expected[0, best.slot]) // chain.block_size, len(chain.keys))
         return chain.keys[blocks - 1] if blocks else None
 
-    def _new_memory(self, job: Job, endpoint: Endpoint) -> int:
+    def _new_memory(self, job: TokenizedRequest, endpoint: Endpoint) -> int:
         """Blocks that running requests already hold take no more room."""
         chains = job.keys.at(self.fleet.index[endpoint].block_size)[:MAX_PARTS]
         return job.keys.length - sum(map(self.fleet.ledger[endpoint].shared, chains))

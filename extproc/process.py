@@ -8,8 +8,8 @@ from typing import Any
 
 import structlog
 
-from extproc import doctor
 from extproc.app import App
+from extproc.diagnostics import doctor
 from extproc.gateway import tls
 from extproc.gateway.proxy import find_envoy
 from extproc.settings import Settings, SettingsError

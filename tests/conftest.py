@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from extproc.prompts.model import Model
+from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.sim import write_demo_model
 from tests.support import SMOL
 from tests.support.rig import Rig
@@ -19,7 +19,7 @@ def demo_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol():
-    return Model(SMOL)
+    return ChatTokenizer(SMOL)
 
 
 @pytest.fixture

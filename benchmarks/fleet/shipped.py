@@ -8,21 +8,20 @@ import numpy as np
 from benchmarks.fleet.engine import KV_TOKENS, Flight, Run
 from benchmarks.fleet.router import Router
 from benchmarks.fleet.timeline import Timeline
-from extproc.admission import PUMP_SECONDS
 from extproc.fleet import Fleet
-from extproc.index.events import Event, Removed, Stored
-from extproc.index.prefixes import Index
-from extproc.pick import Pick
+from extproc.index.events import BlockRemoved, BlockStored, Event
+from extproc.index.prefix_index import Index
 from extproc.picker import Picker
-from extproc.prompts.reader import PromptReader
-from extproc.prompts.sources import Local
-from extproc.routing.ledger import Outcome
+from extproc.replication.load import SharedBookings
+from extproc.replication.messages import PeerMessage
+from extproc.scheduling.flow_control import PUMP_SECONDS
+from extproc.scheduling.reservations import Pick
 from extproc.settings import Settings
-from extproc.sharing.bookings import SharedBookings
-from extproc.sharing.news import News
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.values import Member, Prompt, RefusedError, Request, Tokens
+from extproc.tokenization.service import TokenizerService
+from extproc.tokenization.sources import TokenizerState
+from extproc.types import EndpointSpec, Outcome, Prompt, RefusedError, Request, Tokens
 
 OBJECTIVES = {"high": 1}
 _SHARING_LAG = 0.010
@@ -61,8 +60,8 @@ class Kvpick(Router):
         self._picks.pop(flight).finish(Outcome.DONE)
 
     def events(self, engine: int, removed: list[int], stored: list[Run]) -> None:
-        events: list[Event] = [Removed(removed)]
-        events += [Stored(blocks, parent, self._tokens(blocks), self.block_size) for parent, blocks in stored]
+        events: list[Event] = [BlockRemoved(removed)]
+        events += [BlockStored(blocks, parent, self._tokens(blocks), self.block_size) for parent, blocks in stored]
         for replica in self.replicas:
             replica.fleet.apply(replica.endpoints[engine], events)
 
@@ -84,11 +83,13 @@ class _Replica:
         clock, size, metrics = router.timeline, router.block_size, Metrics()
         fleet = self.fleet = Fleet(Index(b"a simulated fleet", clock), clock, random.Random(router.rng.random()))
         fleet.peers.clock, fleet.policies.objectives = clock, OBJECTIVES
-        _, self.endpoints = fleet.update(Member(f"engine-{number}", 8000) for number in range(len(router.engines)))
+        _, self.endpoints = fleet.update(
+            EndpointSpec(f"engine-{number}", 8000) for number in range(len(router.engines))
+        )
         for endpoint in self.endpoints:
             endpoint.facts.publishes = True
             fleet.describe(endpoint, size, KV_TOKENS // size)
-        self.picker = Picker(settings, fleet, PromptReader(Local(None), None, metrics, Checks()), metrics)
+        self.picker = Picker(settings, fleet, TokenizerService(TokenizerState(None), None, metrics, Checks()), metrics)
         self.bookings = SharedBookings(name, fleet, self._wake)
         self._pumping = self._sending = False
         clock.after(router.rng.random(), self._each_second)
@@ -116,7 +117,7 @@ class _Replica:
             self._timeline.after(0, self._send)
 
     def _send(self, heartbeat: bool = False) -> None:
-        self._sending, news = False, News(self._name, self._timeline.now)
+        self._sending, news = False, PeerMessage(self._name, self._timeline.now)
         self.bookings.fill(news, heartbeat)
         for other in self._router.replicas:
             if other is not self:

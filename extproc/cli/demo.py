@@ -18,7 +18,7 @@ def demo(engines: int, chats: int, turns: int) -> None:
 
     import uvloop
 
-    from extproc.demo import compare
+    from extproc.demo.comparison import compare
     from extproc.telemetry import logs
 
     logs.configure("console", "error")

@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from extproc.values import Endpoint
+from extproc.types import Endpoint
 
 _MAX_PAGE_BYTES, _MAX_IDS_BYTES = 4 * 2**20, 32 * 2**20
 _TIMEOUT_SECONDS = 2.0

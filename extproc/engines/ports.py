@@ -6,10 +6,10 @@ that share a host may come out with the same port, and listening to it for both 
 
 from dataclasses import dataclass
 
-from extproc.engines.survey import Ports
+from extproc.engines.info import Ports
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
-from extproc.values import Endpoint, join_address
+from extproc.types import Endpoint, join_address
 
 USUAL_EVENTS_PORT = 5557
 
@@ -32,7 +32,7 @@ class EventPorts:
             self._reported[endpoint] = ports
 
     def choose(self, endpoint: Endpoint) -> Source | None:
-        member, settings = endpoint.member, self._settings
+        member, settings = endpoint.spec, self._settings
         flags = [port and port + member.rank for port in (settings.kv_events_port, settings.kv_replay_port)]
         reported = self._reported.get(endpoint, (USUAL_EVENTS_PORT + member.rank, None))
         events, replay = member.events_port or flags[0] or reported[0], member.replay_port or flags[1] or reported[1]
@@ -42,7 +42,7 @@ class EventPorts:
         address = self._claimed[endpoint] = join_address(member.host, events)
         self._claims.setdefault(address, set()).add(endpoint)
         rivals = self._claims[address] - {endpoint}
-        contested = any(rival.member.events_port or not member.events_port for rival in rivals)
+        contested = any(rival.spec.events_port or not member.events_port for rival in rivals)
         problem = (
             f"Another endpoint may also publish at {address}. Give each its own port, as in HOST:PORT,events=PORT."
         )

@@ -10,8 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 from extproc.gateway import messages, responses
-from extproc.routing.ledger import Outcome
-from extproc.values import RefusedError, Request, Route
+from extproc.types import Outcome, RefusedError, Request, Route
 
 # The conformance suite's two test headers, and the one that asks its echo server to set a response header.
 _SELECT, _REPORT, _ECHO = "test-epp-endpoint-selection", "x-conformance-test-served-endpoint", "x-echo-set-header"
@@ -135,7 +134,7 @@ class Exchange:
 
     def give_up(self, reason: str) -> list[Any]:
         """Route on load, and pass the rest of the body as it comes."""
-        self._request.unread, self._passing = reason, True
+        self._request.skip_reason, self._passing = reason, True
         return self._ask("request_body")
 
     def release(self) -> None:
@@ -154,7 +153,7 @@ class Exchange:
         if _number(headers.get("content-length")) > self._rules.max_body_bytes:
             return self._too_large()
         if not self._duplex:
-            self._request.patience = self._rules.buffered_patience  # Such a gateway waits only so long for an answer.
+            self._request.timeout = self._rules.buffered_patience  # Such a gateway waits only so long for an answer.
         if message.end_of_stream or self._request_mode in (BodyMode.NONE, BodyMode.STREAMED):
             return self._ask("request_headers")
         if self._duplex:
@@ -177,11 +176,11 @@ class Exchange:
         self._charged += len(chunk)
         self._buffer.free -= len(chunk)
         if self._buffer.free < 0 and self._size > _ALWAYS_READ:
-            self._request.unread = "buffer-full"
+            self._request.skip_reason = "buffer-full"
         # A buffered body comes whole, without the end flag if trailers follow.
         if message.end_of_stream or not self._duplex:
             return self._ask("request_body")
-        return self.give_up(self._request.unread) if self._request.unread else []
+        return self.give_up(self._request.skip_reason) if self._request.skip_reason else []
 
     def _response_headers(self, message: Any) -> list[Any]:
         headers = messages.read_headers(message.response_headers)

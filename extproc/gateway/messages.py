@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from extproc.gateway.wire import ProcessingResponse
-from extproc.routing import policies
-from extproc.values import RefusedError, Route
+from extproc.scheduling import policies
+from extproc.types import RefusedError, Route
 
 DESTINATION = "x-gateway-destination-endpoint"
 DROPPED_REASON = "x-llm-d-request-dropped-reason"

@@ -14,12 +14,12 @@ from extproc.gateway.exchange import Buffer, Exchange, FirstChunk, Responded, Ru
 from extproc.gateway.leaks import freed
 from extproc.gateway.outbox import Outbox
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
-from extproc.pick import Pick
 from extproc.picker import Picker
+from extproc.scheduling.reservations import Pick
 from extproc.telemetry import logs
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.traces import Traces
-from extproc.values import RefusedError, Request
+from extproc.types import RefusedError, Request
 
 log = structlog.get_logger()
 _RESET_SECONDS = 0.05

@@ -15,7 +15,7 @@ from extproc.settings import Settings, cannot_listen
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.traces import Traces
-from extproc.values import join_address
+from extproc.types import join_address
 
 # Otherwise a second picker could bind the same port and quietly take half of the connections.
 _EXCLUSIVE = ("grpc.so_reuseport", 0)

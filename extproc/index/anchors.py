@@ -9,24 +9,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from extproc.index.events import Stored
+from extproc.index.events import BlockStored
 from extproc.index.holders import GPU, INFERRED, Holders
-from extproc.index.keys import Keyer
+from extproc.index.keys import BlockHasher
 from extproc.index.table import Table
-from extproc.values import Chain, Words, keys_of
+from extproc.types import BlockKeys, Words, keys_of
 
 _MOST_PLACES = 8  # A block that fits in more places than this is too common to tell anything.
 _MOST_KEYS = 2**18
 
 
 class Anchors:
-    def __init__(self, slot: int, keyer: Keyer, holders: Holders) -> None:
+    def __init__(self, slot: int, keyer: BlockHasher, holders: Holders) -> None:
         self._slot, self._keyer, self._holders = slot, keyer, holders
         self.ancestors: dict[int, Words] = {}  # By the anchor's name.
         self._uses = Table(np.uint32)
         self._total = 0
 
-    def find(self, event: Stored, prompts: Sequence[Chain]) -> Words | None:
+    def find(self, event: BlockStored, prompts: Sequence[BlockKeys]) -> Words | None:
         """The states of the chain up to and including the event's parent, if only one chain leads to the event."""
         size, blocks = event.block_size, len(event.hashes) if event.opaque_from is None else event.opaque_from
         found: dict[bytes, Words] = {}

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from extproc.index.events import Cleared, Event, Lost, Removed, Stored, Tier
+from extproc.index.events import AllBlocksCleared, BlockRemoved, BlockStored, Event, EventsLost, Tier
 from extproc.index.history import History
 from extproc.index.holders import RESIDENT, Holders
-from extproc.index.keys import Keyer
+from extproc.index.keys import BlockHasher
 from extproc.index.residency import ENTRY, Residency
 from extproc.index.snapshot import Position, Snapshot
-from extproc.values import Chain, Clock, Words, keys_of
+from extproc.types import BlockKeys, Clock, Words, keys_of
 
 HISTORY_SECONDS = 1800.0
 _USUAL_BLOCK_SIZE = 16
@@ -20,8 +20,8 @@ _SLACK = 1.02  # Trimming reads a whole table, so it waits for some excess.
 _MAX_ADAPTERS = 4096
 
 
-class Cache:
-    def __init__(self, slot: int, keyer: Keyer, holders: Holders, clock: Clock) -> None:
+class EndpointCache:
+    def __init__(self, slot: int, keyer: BlockHasher, holders: Holders, clock: Clock) -> None:
         self._slot, self._keyer, self._holders, self._clock = slot, keyer, holders, clock
         self.blocks = Residency(slot, keyer, holders)
         self.history = History(slot, holders)
@@ -42,16 +42,16 @@ class Cache:
         if self._group is None:
             self.block_size = block_size
 
-    def apply(self, events: Iterable[Event], in_flight: Sequence[Chain] = ()) -> Words:
+    def apply(self, events: Iterable[Event], in_flight: Sequence[BlockKeys] = ()) -> Words:
         """Returns the keys of the blocks that were stored on the GPU."""
         stored: list[Words] = []
-        run: list[Stored | Removed] = []
+        run: list[BlockStored | BlockRemoved] = []
         for event in events:
-            if isinstance(event, Cleared):
+            if isinstance(event, AllBlocksCleared):
                 stored.append(self._apply(run, in_flight))
                 self.trim(0)
                 self._group = None
-            elif isinstance(event, Lost):
+            elif isinstance(event, EventsLost):
                 stored.append(self._apply(run, in_flight))
                 self.blocks.doubt()
                 self._doubted_at = self._clock()
@@ -115,9 +115,9 @@ class Cache:
         if len(self.history) > limit * _SLACK:
             self.history.trim(limit)
 
-    def _follows(self, event: Stored | Removed) -> bool:
+    def _follows(self, event: BlockStored | BlockRemoved) -> bool:
         """Hybrid models report a block once for each cache group, so we follow one: the first dense one."""
-        if isinstance(event, Stored) and event.tier == Tier.GPU and len(event.tokens):
+        if isinstance(event, BlockStored) and event.tier == Tier.GPU and len(event.tokens):
             if self._group is None:
                 self._group, self.block_size = event.group, event.block_size
             if event.group == self._group:
@@ -127,7 +127,7 @@ class Cache:
                 self.adapters.add(self._keyer.root(event.adapter, None))
         return self._group in (None, event.group)
 
-    def _apply(self, run: list[Stored | Removed], in_flight: Sequence[Chain]) -> Words:
+    def _apply(self, run: list[BlockStored | BlockRemoved], in_flight: Sequence[BlockKeys]) -> Words:
         if not run:
             return np.empty(0, np.uint64)
         stored = self.blocks.apply(run, in_flight)

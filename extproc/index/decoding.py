@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from extproc.index.events import Batch, Cleared, Lost, Removed, Stored, Tier
+from extproc.index.events import AllBlocksCleared, Batch, BlockRemoved, BlockStored, EventsLost, Tier
 from extproc.index.runs import Runs
 from extproc.index.unpacking import MAX_ITEMS, TooLargeError, unpack
 
@@ -42,7 +42,7 @@ def decode(payload: bytes) -> Batch:
             raise TypeError("the events are not a list")
         return _batch(float(stamp), items)
     except TooLargeError:
-        return Batch(None, [Lost()], errors=1)
+        return Batch(None, [EventsLost()], errors=1)
     except _MALFORMED:
         return Batch(None, [], errors=1)
 
@@ -55,7 +55,7 @@ def _batch(stamp: float, items: Iterable[Any]) -> Batch:
         except _MALFORMED:
             event = None
             batch.errors += 1
-        if isinstance(event, Cleared):
+        if isinstance(event, AllBlocksCleared):
             batch.events, runs = [event], Runs()  # What came before no longer matters, and a clear reads a whole table.
         elif event is not None:
             count, blocks = runs.add(event), blocks + len(event.hashes)
@@ -67,21 +67,23 @@ def _batch(stamp: float, items: Iterable[Any]) -> Batch:
     return batch
 
 
-def _event(item: Any) -> Stored | Removed | Cleared | None:
+def _event(item: Any) -> BlockStored | BlockRemoved | AllBlocksCleared | None:
     if isinstance(item, _ARRAYS):
         fields = list(islice(item, len(_STORED_FIELDS)))
         item = dict(zip(_STORED_FIELDS if fields[0] == "BlockStored" else _REMOVED_FIELDS, fields, strict=False))
     match item["type"]:
         case "BlockRemoved":
-            return Removed(_hashes(item["block_hashes"]), _tier(item.get("medium")), int(item.get("group_idx") or 0))
+            return BlockRemoved(
+                _hashes(item["block_hashes"]), _tier(item.get("medium")), int(item.get("group_idx") or 0)
+            )
         case "BlockStored":
             return _stored(item)
         case "AllBlocksCleared":
-            return Cleared()
+            return AllBlocksCleared()
     return None
 
 
-def _stored(item: dict[str, Any]) -> Stored | None:
+def _stored(item: dict[str, Any]) -> BlockStored | None:
     hashes = _hashes(item["block_hashes"])
     if not hashes or item.get("kv_cache_spec_kind") not in _DENSE_KINDS:
         return None
@@ -96,7 +98,7 @@ def _stored(item: dict[str, Any]) -> Stored | None:
             return None  # A sparse group, from a release that does not name the kind.
         raise ValueError("the tokens do not fill the blocks")
     parent = item.get("parent_block_hash")
-    event = Stored(
+    event = BlockStored(
         hashes,
         None if parent is None else _hashes([parent])[0],
         tokens,
@@ -113,7 +115,7 @@ def _stored(item: dict[str, Any]) -> Stored | None:
     return event
 
 
-def _read_extra_keys(event: Stored, extra_keys: Any, named_adapter: bool) -> None:
+def _read_extra_keys(event: BlockStored, extra_keys: Any, named_adapter: bool) -> None:
     """Entries are untagged: the adapter's name comes first, and the salt last and only in a prompt's first block."""
     for position, entry in enumerate(extra_keys):
         # A salt that follows anything but the adapter is on an opaque block, so three items settle it.

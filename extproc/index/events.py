@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from extproc.values import Tokens
+from extproc.types import Tokens
 
 
 class Tier(IntEnum):
@@ -13,7 +13,7 @@ class Tier(IntEnum):
 
 
 @dataclass(slots=True)
-class Stored:
+class BlockStored:
     hashes: list[int]
     parent: int | None
     tokens: Tokens  # Empty when an offload tier announces blocks by their hashes alone.
@@ -26,21 +26,21 @@ class Stored:
 
 
 @dataclass(slots=True)
-class Removed:
+class BlockRemoved:
     hashes: list[int]
     tier: Tier = Tier.GPU
     group: int = 0
 
 
-class Cleared:
+class AllBlocksCleared:
     """The engine's cache is empty."""
 
 
-class Lost:
+class EventsLost:
     """Events are missing here, so what came before is in doubt. Never sent by an engine."""
 
 
-Event = Stored | Removed | Cleared | Lost
+Event = BlockStored | BlockRemoved | AllBlocksCleared | EventsLost
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from extproc.index.holders import HISTORY, Holders
 from extproc.index.table import Table
-from extproc.values import Floats, Words
+from extproc.types import Floats, Words
 
 _TAIL_FIRST = 1e-8  # Seconds by which each block counts as older than its parent, as engines evict from the tail.
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extproc.index.table import Table
-from extproc.values import Floats, Words
+from extproc.types import Floats, Words
 
 GPU, CPU, STORAGE, DOUBTED, HISTORY, INFERRED = 1, 2, 4, 8, 16, 32
 RESIDENT = GPU | INFERRED

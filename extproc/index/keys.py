@@ -11,13 +11,13 @@ from collections.abc import Sequence
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from extproc.values import Tokens, Words
+from extproc.types import Tokens, Words
 
 _TOKENS_PER_CIPHER_BLOCK = 4
 _PADDING = 0xFFFFFFFF  # No token has this id.
 
 
-class Keyer:
+class BlockHasher:
     """Not for use from several threads: it keeps one cipher context, since making one costs more than using it."""
 
     def __init__(self, secret: bytes) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extproc.index.anchors import Anchors
-from extproc.index.events import Removed, Stored, Tier
+from extproc.index.events import BlockRemoved, BlockStored, Tier
 from extproc.index.holders import CPU, DOUBTED, GPU, STORAGE, Holders
-from extproc.index.keys import Keyer
+from extproc.index.keys import BlockHasher
 from extproc.index.table import Table
-from extproc.values import Chain, Words, keys_of
+from extproc.types import BlockKeys, Words, keys_of
 
 # `copies` has a count for each tier, then a mark for a block that was on the GPU before events were lost.
 # `age` orders entries for expiry, lowest first.
@@ -29,7 +29,7 @@ _ANCHOR_ATTEMPTS = 16  # In one batch. Each reads every unconfirmed prompt of th
 
 
 class Residency:
-    def __init__(self, slot: int, keyer: Keyer, holders: Holders) -> None:
+    def __init__(self, slot: int, keyer: BlockHasher, holders: Holders) -> None:
         self._slot, self._keyer, self._holders = slot, keyer, holders
         self._table = Table(ENTRY)
         self.anchors = Anchors(slot, keyer, holders)
@@ -48,12 +48,12 @@ class Residency:
         if not self._table:
             self._table = Table(ENTRY, blocks)
 
-    def apply(self, events: Sequence[Stored | Removed], in_flight: Sequence[Chain] = ()) -> Words:
+    def apply(self, events: Sequence[BlockStored | BlockRemoved], in_flight: Sequence[BlockKeys] = ()) -> Words:
         """Apply events in order. Returns the keys that came to be on the GPU, even if a later event removed them."""
         hashes: list[int] = []
         for event in events:
             hashes += event.hashes
-            if isinstance(event, Stored) and event.parent is not None:
+            if isinstance(event, BlockStored) and event.parent is not None:
                 hashes.append(event.parent)
         names, inverse = np.unique(self._keyer.names(hashes), return_inverse=True)
         places, before = self._table.read(names)
@@ -63,7 +63,7 @@ class Residency:
         rows, start, inferred, attempts = inverse.tolist(), 0, [], _ANCHOR_ATTEMPTS if in_flight else 0
         for event in events:
             own = rows[start : (start := start + len(event.hashes))]
-            if isinstance(event, Removed):
+            if isinstance(event, BlockRemoved):
                 draft.remove(own, event.tier)
                 continue
             parent = None
@@ -119,7 +119,7 @@ class Residency:
         oldest = np.argsort(entries["age"])[: max(len(names) - limit, 0)]
         self._overwrite(names[oldest], np.zeros(len(oldest), ENTRY))
 
-    def _name(self, draft: "_Draft", event: Stored, own: list[int], parent: int | None) -> bool:
+    def _name(self, draft: "_Draft", event: BlockStored, own: list[int], parent: int | None) -> bool:
         """Give the event's blocks their chain states, if the chain can be followed to them."""
         if not len(event.tokens):
             return False

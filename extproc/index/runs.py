@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from extproc.index.events import Event, Removed, Stored
-from extproc.values import Tokens
+from extproc.index.events import BlockRemoved, BlockStored, Event
+from extproc.types import Tokens
 
 STEP_BLOCKS = 4096  # About 15 ms of work.
 _EVENT_BLOCKS = 8  # An event costs as much as this many more blocks.
-_OF_BLOCKS = (Stored, Removed)
+_OF_BLOCKS = (BlockStored, BlockRemoved)
 
 
 def weight(event: Event) -> int:
@@ -24,14 +24,16 @@ def weight(event: Event) -> int:
 
 class Runs:
     def __init__(self) -> None:
-        self._runs: list[tuple[Stored | Removed, list[Tokens]]] = []  # With the tokens of the events joined to each.
+        self._runs: list[
+            tuple[BlockStored | BlockRemoved, list[Tokens]]
+        ] = []  # With the tokens of the events joined to each.
 
-    def add(self, event: Stored | Removed) -> int:
+    def add(self, event: BlockStored | BlockRemoved) -> int:
         """Returns the number of runs."""
         if self._runs and _continues(self._runs[-1][0], event):
             run, more = self._runs[-1]
             run.hashes += event.hashes
-            if isinstance(event, Stored):
+            if isinstance(event, BlockStored):
                 more.append(event.tokens)
         else:
             self._runs.append((event, []))
@@ -39,7 +41,7 @@ class Runs:
 
     def pieces(self) -> Iterator[Event]:
         for run, more in self._runs:
-            if more and isinstance(run, Stored):
+            if more and isinstance(run, BlockStored):
                 run.tokens = np.concatenate([run.tokens, *more])
             if len(run.hashes) <= STEP_BLOCKS:
                 yield run
@@ -47,9 +49,9 @@ class Runs:
                 yield from (_piece(run, start) for start in range(0, len(run.hashes), STEP_BLOCKS))
 
 
-def _piece(run: Stored | Removed, start: int) -> Event:
+def _piece(run: BlockStored | BlockRemoved, start: int) -> Event:
     end = start + STEP_BLOCKS
-    if isinstance(run, Removed):
+    if isinstance(run, BlockRemoved):
         return replace(run, hashes=run.hashes[start:end])
     return replace(
         run,
@@ -61,11 +63,11 @@ def _piece(run: Stored | Removed, start: int) -> Event:
 
 
 def _continues(last: Event, event: Event) -> bool:
-    if isinstance(event, Removed):
-        return isinstance(last, Removed) and last.tier == event.tier and last.group == event.group
+    if isinstance(event, BlockRemoved):
+        return isinstance(last, BlockRemoved) and last.tier == event.tier and last.group == event.group
     return (
-        isinstance(event, Stored)
-        and isinstance(last, Stored)
+        isinstance(event, BlockStored)
+        and isinstance(last, BlockStored)
         and event.parent == last.hashes[-1]
         and (event.tier, event.group, event.block_size) == (last.tier, last.group, last.block_size)
         and event.opaque_from is last.opaque_from is None

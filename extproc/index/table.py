@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from extproc.values import Slots, Words
+from extproc.types import Slots, Words
 
 _WIDTH = 16
 _PLANNED_LOAD = 0.72

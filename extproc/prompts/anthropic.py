@@ -3,10 +3,10 @@
 import json
 
 from extproc.prompts.chat import BILLING_HEADER, Json
-from extproc.prompts.model import Model
+from extproc.prompts.tokenizer import ChatTokenizer
 
 
-def as_chat(body: Json, model: Model | None) -> Json:
+def as_chat(body: Json, model: ChatTokenizer | None) -> Json:
     merges = model is not None and model.refuses_late_system
     inline = [_system_text(each["content"]) for each in body["messages"] if merges and each["role"] == "system"]
     leading = body.get("system") or ""

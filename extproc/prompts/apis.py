@@ -10,8 +10,8 @@ import msgspec
 from extproc.prompts import anthropic, limits, media, responses
 from extproc.prompts.chat import Json
 from extproc.prompts.errors import invalid
-from extproc.prompts.model import Model
 from extproc.prompts.query import Query
+from extproc.prompts.tokenizer import ChatTokenizer
 
 # An engine's validation takes a boolean that is written as text.
 _BOOLEANS = ("add_generation_prompt", "continue_final_message", "add_special_tokens", "echo")
@@ -23,9 +23,9 @@ _LENIENT_BYTES = 2**17
 class Api:
     name: str
     render_path: str | None  # Where vLLM tokenizes such a body as it is.
-    convert: Callable[[Json, Model | None], Query]
+    convert: Callable[[Json, ChatTokenizer | None], Query]
 
-    def read(self, body: Json, model: Model | None) -> Query:
+    def read(self, body: Json, model: ChatTokenizer | None) -> Query:
         with well_formed():
             spelled = {name: body[name].lower() in _TRUE for name in _BOOLEANS if isinstance(body.get(name), str)}
             return self.convert(body | spelled if spelled else body, model)
@@ -65,19 +65,19 @@ def well_formed() -> Iterator[None]:
         raise invalid(f"the body does not have the shape of this API ({type(error).__name__})") from error
 
 
-def _completions(body: Json, _: Model | None) -> Query:
+def _completions(body: Json, _: ChatTokenizer | None) -> Query:
     if embeddings := body.get("prompt_embeds"):
         return Query.of_prompts(body, [0], items=[(0, media.digest(embeddings))])
     return Query.of_prompts({"max_tokens": 16} | body, body["prompt"])
 
 
-def _embeddings(body: Json, _: Model | None) -> Query:
+def _embeddings(body: Json, _: ChatTokenizer | None) -> Query:
     if "messages" in body:
         return Query.of_chat({"add_generation_prompt": False} | body)
     return Query.of_prompts(body, body["input"])
 
 
-def _vllm_generate(body: Json, _: Model | None) -> Query:
+def _vllm_generate(body: Json, _: ChatTokenizer | None) -> Query:
     features = body.get("features") or {}
     items = [
         (place["offset"], media.digest(name))
@@ -89,7 +89,7 @@ def _vllm_generate(body: Json, _: Model | None) -> Query:
     return Query.of_prompts({key: body.get(key) for key in ("model", "cache_salt")}, body["token_ids"], items)
 
 
-def _sglang_generate(body: Json, _: Model | None) -> Query:
+def _sglang_generate(body: Json, _: ChatTokenizer | None) -> Query:
     # The body does not say where an item goes, so nothing before it can be credited.
     items = [(0, media.digest(body[key])) for key in ("image_data", "video_data", "audio_data") if body.get(key)]
     options = {"model": body.get("lora_path"), "cache_salt": body.get("cache_salt") or body.get("extra_key")}

@@ -7,7 +7,7 @@ models use. For any other class the file is taken as it is.
 
 from typing import Any
 
-from extproc.prompts.files import ModelFiles
+from extproc.tokenization.files import ModelFiles
 
 # Model types for which transformers sets the declared class aside and loads the file as it is.
 _AS_WRITTEN = (

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from extproc.prompts import limits
 from extproc.prompts.chunks import CHUNK_CHARACTERS, can_cut, cut
-from extproc.values import Tokens
+from extproc.types import Tokens
 
 _CACHED_CHUNKS = 8192  # About 70 MB of English, or eight million tokens.
 _LONGEST_CACHED = 3 * CHUNK_CHARACTERS

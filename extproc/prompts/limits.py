@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from extproc.prompts.errors import TokenizeError
-from extproc.values import Tokens
+from extproc.types import Tokens
 
 PROMPTS = MEDIA_ITEMS = 1024
 TOKENS = 2**21  # Twice the longest context in use.

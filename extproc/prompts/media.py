@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from extproc.values import Tokens
+from extproc.types import Tokens
 
 FIRST_STAND_IN = 2**31
 _TOKENS_AN_ITEM = 512  # A usual size for an image. It only weighs the item's cost.

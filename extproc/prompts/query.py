@@ -12,8 +12,8 @@ from extproc.prompts import limits, media
 from extproc.prompts.chat import Json
 from extproc.prompts.encoder import Encoder
 from extproc.prompts.errors import invalid
-from extproc.prompts.model import Model
-from extproc.values import Prompt, Tokens, TokenSource
+from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.types import Prompt, Tokens, TokenSource
 
 
 @dataclass(slots=True)
@@ -86,7 +86,7 @@ class Query:
             "given", [self._with_items(self.truncated(ids, context)) for ids in self.ids], not self.items
         )
 
-    def tokenized(self, model: Model, context: int | None) -> Prompt:
+    def tokenized(self, model: ChatTokenizer, context: int | None) -> Prompt:
         has_media, texts = self.has_media(), self.texts or [model.chat_text(self.options)]
         encoded = (self._encoded(model.encoder, text, has_media) for text in texts)
         sequences = limits.collect(self._finished(model.encoder, ids, context) for ids in encoded)

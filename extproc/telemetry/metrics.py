@@ -5,7 +5,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
 from extproc.telemetry.ratio import RecentRatio
-from extproc.values import Route, TokenSource
+from extproc.types import Route, TokenSource
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 # Each series starts at zero, or `rate` would miss the first time that a rare thing happens.

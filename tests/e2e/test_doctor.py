@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from extproc.engines import examination
+from extproc.diagnostics import probe as examination
 from extproc.process import diagnose
 from extproc.settings import Settings
 from tests.support import RECORDINGS, free_port

@@ -156,7 +156,7 @@ async def test_a_dead_publisher_is_found_by_tcp_keepalives_and_never_by_heartbea
 
 
 async def test_a_second_restart_before_the_next_scrape_is_noticed_too(rig, monkeypatch):
-    monkeypatch.setattr("extproc.engines.watcher._SCRAPE_SECONDS", 600)
+    monkeypatch.setattr("extproc.engines.scraper._SCRAPE_SECONDS", 600)
     engine, body = await rig.enter_async_context(ScriptedEngine()), completion(prompt := ids(33))
     picker = await rig.picker([], endpoint=(engine.spec(),))
     await engine.subscribed()

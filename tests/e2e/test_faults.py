@@ -5,8 +5,8 @@ import statistics
 
 import pytest
 
+from extproc.demo.chats import run_chats
 from extproc.gateway.envoy_config import round_robin_config
-from extproc.workload import run_chats
 from tests.support import RECORDINGS, free_port, until
 from tests.support.rig import MODEL, Rig, spec
 

@@ -62,7 +62,7 @@ async def test_bodies_past_each_limit_fall_back_under_a_cap_on_memory_and_time(r
 
 
 async def test_a_template_too_slow_for_the_loop_is_still_rendered_exactly(rig, monkeypatch):
-    monkeypatch.setattr("extproc.prompts.reader._SECONDS_ON_THE_LOOP", 0)
+    monkeypatch.setattr("extproc.tokenization.service._SECONDS_ON_THE_LOOP", 0)
     picker = await rig.picker(await rig.engines(1))
     assert (await picker.explain(CHAT, chat("a", "b", "c")))["token_source"] == "local"
 

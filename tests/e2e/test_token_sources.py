@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 from huggingface_hub import hf_hub_download
 
-from extproc.engines.finder import candidates
-from extproc.values import EngineFacts
+from extproc.tokenization.loader import candidates
+from extproc.types import EngineFacts
 from tests.support import SMOL, until
 from tests.support.fleets import hashes_of, ids, stored
 from tests.support.rig import CHAT, COMPLETIONS, chat, completion, text

@@ -17,11 +17,10 @@ from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
 from extproc.index import unpacking
 from extproc.index.decoding import decode
 from extproc.index.snapshot import Position, Snapshot
-from extproc.routing.ledger import Outcome
-from extproc.sharing.bookings import SharedBookings
-from extproc.sharing.news import News
-from extproc.sharing.seal import Seal
-from extproc.values import Request, Route
+from extproc.replication.load import SharedBookings
+from extproc.replication.messages import PeerMessage
+from extproc.replication.seal import Envelope
+from extproc.types import Outcome, Request, Route
 from tests.fuzz.strategies import NUMBERS, TEXTS, damaged, mutated, values
 from tests.support import RECORDINGS, recorded
 from tests.support.fleets import Bench, hashes_of, removed, stored
@@ -166,17 +165,17 @@ def test_ext_proc_messages_in_any_order(sequence, room):
 
 
 def shared_values():
-    bench, news = bench_with_a_neighbour(), News("peer", 1.0)
+    bench, news = bench_with_a_neighbour(), PeerMessage("peer", 1.0)
     bookings = SharedBookings("peer", bench.fleet, lambda: None)
     asyncio.run(bench.pick([7, *PROMPT], on=0))
     bookings.fill(news, heartbeat=True)
     return news, bench.fleet.snapshot(bench.endpoints[1], Position(1.0, 5, 1.0, 0), 1.0)
 
 
-SEAL, (NEWS, SNAPSHOT) = Seal(b"a secret for these tests"), shared_values()
+SEAL, (NEWS, SNAPSHOT) = Envelope(b"a secret for these tests"), shared_values()
 
 
-@given(st.sampled_from([NEWS, SNAPSHOT]), st.sampled_from([News, Snapshot, Position]), st.data())
+@given(st.sampled_from([NEWS, SNAPSHOT]), st.sampled_from([PeerMessage, Snapshot, Position]), st.data())
 def test_redis_entries_open_only_as_they_were_written(value, kind, data):
     """Without the secret nobody can make one that opens, so this is all that Redis itself can do to us."""
     sealed = SEAL.close(value, "key")

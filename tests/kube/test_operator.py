@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from extproc.cluster import status
-from extproc.cluster.api import Api
+from extproc.discovery import status
+from extproc.discovery.api import Api
 from extproc.telemetry.checks import Checks
 from tests.support import until
 from tests.support.chart import installed_picker

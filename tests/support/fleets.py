@@ -8,14 +8,14 @@ import msgspec
 
 from extproc.fleet import Fleet
 from extproc.index.decoding import decode
-from extproc.index.prefixes import Index
+from extproc.index.prefix_index import Index
 from extproc.picker import Picker
-from extproc.prompts.reader import PromptReader
-from extproc.prompts.sources import Local
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.values import Member, Request
+from extproc.tokenization.service import TokenizerService
+from extproc.tokenization.sources import TokenizerState
+from extproc.types import EndpointSpec, Request
 from tests.support import Clock
 
 _starts = itertools.count(1000, 100_000)
@@ -54,10 +54,10 @@ class Bench:
     def __init__(self, endpoints=2, model=None, publishes=True, settings=None, **index):
         self.clock, self.metrics = Clock(), Metrics()
         self.fleet = Fleet(Index(b"a secret for tests", self.clock, **index), self.clock, random.Random(0))
-        _, self.endpoints = self.fleet.update([Member("127.0.0.1", 8000 + n) for n in range(endpoints)])
+        _, self.endpoints = self.fleet.update([EndpointSpec("127.0.0.1", 8000 + n) for n in range(endpoints)])
         for endpoint in self.endpoints:
             endpoint.facts.publishes = publishes
-        reader = PromptReader(Local(model), None, self.metrics, Checks())
+        reader = TokenizerService(TokenizerState(model), None, self.metrics, Checks())
         self.picker = Picker(Settings(**settings or {}), self.fleet, reader, self.metrics)
 
     def feed(self, number, *events):

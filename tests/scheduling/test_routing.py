@@ -1,0 +1,251 @@
+import random
+from collections import Counter
+
+import pytest
+
+from extproc.types import EndpointSpec, Outcome, RefusedError, Request
+from tests.support.fleets import Bench, hashes_of, ids, removed, request, stored
+
+
+async def serve(bench, prompt, status=200):
+    """One whole request, with the events that the engine would send."""
+    pick = await bench.pick(prompt)
+    number = bench.endpoints.index(pick.booking.endpoint)
+    if status == 200:
+        bench.feed(number, stored(prompt))
+    pick.responded(status, None)
+    pick.finish(Outcome.DONE)
+    return number
+
+
+async def test_the_cost_is_the_documented_formula():
+    bench, warm = Bench(2), ids(1000)
+    bench.feed(0, stored(warm[:640]))
+    await bench.pick(ids(320), on=1)
+    costs = (await bench.choose(request(warm))).costs
+    rest, whole, queued = (
+        end - start + (end**2 - start**2) / 2**16 for start, end in [(640, 1000), (0, 1000), (0, 320)]
+    )
+    busy = (queued + whole + (whole - rest) * 1 + 256 * 1) * (2 * 1320) ** 0.5
+    assert costs.total.tolist() == pytest.approx([rest * 1000**0.5, busy])
+
+
+@pytest.mark.parametrize(("blocks", "chosen"), [(10_000, 0), (500, 1)])
+async def test_a_prefix_is_computed_again_elsewhere_when_its_endpoint_has_no_room(blocks, chosen):
+    bench, warm = Bench(2), ids(2000)
+    for number, capacity in enumerate([blocks, 10_000]):
+        bench.fleet.describe(bench.endpoints[number], 16, capacity)
+        (await bench.pick(ids(8000), on=number)).first_token()
+    bench.feed(0, stored(warm[:640]))
+    assert (await bench.choose(request(warm))).endpoint is bench.endpoints[chosen]
+
+
+async def test_tokens_queued_deep_in_a_long_prompt_weigh_more():
+    bench, context = Bench(2), ids(32_000)
+    for number, more in enumerate([context + ids(4000), ids(5000)]):
+        bench.feed(number, stored(context))
+        await bench.pick(more, on=number)
+        (await bench.pick(context, on=number)).first_token()
+    assert (await bench.choose(request(ids(100)))).endpoint is bench.endpoints[1]
+
+
+async def test_ties_are_shared_evenly_at_concurrency_one():
+    bench, opening = Bench(4), ids(100)
+    for _ in range(3):
+        await serve(bench, opening + ids(100))
+    assert set(Counter([await serve(bench, ids(20)) for _ in range(40)]).values()) == {10}
+
+
+async def test_conversations_under_one_system_prompt_come_to_use_every_cache():
+    bench, system = Bench(3), ids(1024)
+    homes = Counter()
+    for _ in range(150):
+        first = system + ids(1024)
+        homes[home := await serve(bench, first)] += 1
+        assert await serve(bench, first + ids(256)) == home
+    assert min(homes[number] for number in range(3)) >= 25
+
+
+async def test_a_burst_with_one_new_prefix_stays_together_and_unrelated_ones_spread():
+    bench, prefix = Bench(4), ids(8000)
+    for number in list(range(4)) * 6:  # On an idle endpoint, computing the prefix again would delay nobody.
+        await bench.pick(ids(2000), on=number)
+    assert len({(await bench.pick(prefix + ids(20))).booking.endpoint for _ in range(4)}) == 1
+    bench = Bench(4)
+    assert len({(await bench.pick(ids(8000))).booking.endpoint for _ in range(4)}) == 4
+
+
+async def test_shared_blocks_count_once_and_events_count_prefill_down():
+    bench, prefix = Bench(1), ids(320)
+    a, b = prefix + ids(160), prefix + ids(80)
+    await bench.pick(a)
+    await bench.pick(b)
+    assert bench.load(0) == [2, 560, 560]
+    bench.feed(0, stored(a[:160]))
+    assert bench.load(0) == [2, 560, 400]
+    bench.feed(0, stored(a), stored(b))
+    assert bench.load(0) == [2, 560, 0]
+
+
+async def test_a_prefix_passes_to_the_next_request_when_the_first_is_aborted():
+    bench, prefix = Bench(1), ids(320)
+    first = await bench.pick(prefix + ids(160))
+    for _ in range(2):
+        await bench.pick(prefix + ids(80))
+    first.finish(Outcome.ABORTED)
+    assert bench.load(0) == [2, 480, 480]
+
+
+async def test_without_events_prefill_ends_at_the_first_token_or_decays():
+    bench = Bench(1, publishes=False)
+    pick = await bench.pick(ids(8000))
+    pick.responded(200, None)
+    assert bench.load(0)[2] == 8000
+    pick.first_token()
+    assert bench.load(0)[2] == 0
+    await bench.pick(ids(8000))
+    bench.wait(0.4)
+    assert 0 < bench.load(0)[2] < 8000
+    bench.wait(10)
+    assert bench.load(0) == [2, 16000, 0]
+
+
+@pytest.mark.parametrize("publishes", [True, False])
+@pytest.mark.parametrize("status", [None, 307, 400, 500])
+async def test_an_aborted_or_rejected_request_leaves_nothing(publishes, status):
+    bench, prompt = Bench(1, publishes=publishes), ids(161)
+    pick = await bench.pick(prompt)
+    assert await bench.expected(prompt) == [160]
+    if status:
+        pick.responded(status, None)
+    pick.finish(Outcome.DONE if status else Outcome.ABORTED)
+    for seconds in (0, 5):
+        bench.wait(seconds)
+        assert (bench.load(0), await bench.expected(prompt)) == ([0, 0, 0], [0])
+
+
+async def test_a_prompt_counts_while_its_events_are_on_their_way_and_an_eviction_is_believed_at_once():
+    bench, prompt = Bench(1), ids(161)
+    (await bench.pick(prompt)).finish(Outcome.DONE)
+    assert (await bench.cached(prompt), await bench.expected(prompt)) == ([0], [160])
+    bench.feed(0, stored(prompt), removed(hashes_of(prompt)))
+    for seconds in (0, 5):
+        bench.wait(seconds)
+        assert await bench.expected(prompt) == [0]
+
+
+async def test_a_late_release_does_not_touch_an_endpoint_that_rejoined():
+    bench = Bench(1)
+    pick = await bench.pick(ids(100))
+    bench.fleet.update([])
+    _, bench.endpoints = bench.fleet.update([EndpointSpec("127.0.0.1", 8000)])
+    pick.responded(500, None)
+    pick.finish(Outcome.DONE)
+    assert bench.load(0) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_the_ledger_returns_to_zero_whatever_the_order(seed):
+    rng, bench, picks = random.Random(seed), Bench(1), []
+    for _ in range(300):
+        prompt = [token for _ in range(rng.randrange(1, 6)) for token in [rng.randrange(2)] * 16]
+        picks.append((await bench.pick(prompt), prompt))
+        while picks and rng.random() < 0.45:
+            pick, _ = picks.pop(rng.randrange(len(picks)))
+            for _ in range(2):
+                pick.finish(rng.choice(list(Outcome)))
+        assert bench.load(0)[:2] == [len(picks), 16 * len({h for _, prompt in picks for h in hashes_of(prompt)})]
+    for pick, _ in picks:
+        pick.finish(Outcome.DONE)
+    assert bench.load(0) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("fault", [503, 429, 404])
+async def test_a_failing_endpoint_is_benched_probed_and_taken_back(fault):
+    bench = Bench(2)
+
+    async def burst(status):
+        taken = 0
+        for _ in range(50):
+            pick = await bench.pick(ids(100))
+            if pick.booking.endpoint is bench.endpoints[0]:
+                taken += 1
+                pick.responded(status, None)
+            pick.first_token()
+        return taken
+
+    assert await burst(fault) in (3, 4)
+    bench.wait(2)
+    assert await burst(fault) == 1
+    bench.wait(20)
+    assert await burst(200) > 25
+
+
+async def test_the_whole_pool_is_never_benched():
+    bench = Bench(2)
+    assert {await serve(bench, ids(20), status=500) for _ in range(20)} == {0, 1}
+
+
+async def test_a_request_with_no_tokens_counts_as_a_quarter_of_its_bytes():
+    bench = Bench(1)
+    await bench.picker.pick(Request("/v1/audio/transcriptions", bytes(4000)))
+    await bench.picker.pick(Request("/v1/models"))
+    assert bench.load(0) == [2, 1001, 1001]
+
+
+async def test_an_error_of_ours_routes_on_load_and_is_counted(monkeypatch):
+    bench = Bench(1)
+    monkeypatch.setattr("extproc.index.keys.BlockHasher.extend", lambda *_: 1 / 0)
+    assert (await bench.pick(ids(100))).booking.endpoint is bench.endpoints[0]
+    assert bench.metrics.registry.get_sample_value("kvpick_fallbacks_total", {"reason": "error"}) == 1
+
+
+@pytest.mark.parametrize(
+    ("subset", "ports"),
+    [(["127.0.0.1"], {1, 2}), (["127.0.0.1:2", "192.0.2.1"], {2}), (["[0::1]:3"], {3}), (["0:0::1"], {3}), ([], None)],
+)
+async def test_subset_hints(subset, ports):
+    bench = Bench(0)
+    bench.fleet.update([EndpointSpec("127.0.0.1", 1), EndpointSpec("127.0.0.1", 2), EndpointSpec("::1", 3)])
+    hinted = Request("/", subset=frozenset(subset))
+    if ports is None:
+        with pytest.raises(RefusedError):
+            await bench.picker.pick(hinted)
+    else:
+        assert {(await bench.picker.pick(hinted)).booking.endpoint.spec.port for _ in range(6)} == ports
+
+
+async def test_a_model_that_no_endpoint_knows_benches_none():
+    bench = Bench(2)
+    for _ in range(20):
+        (await bench.pick(ids(20), model="unknown")).responded(404, None)
+    assert bench.fleet.failures.failing() == []
+
+
+async def test_a_large_batch_is_booked_whole_with_few_parts():
+    bench, prefix = Bench(1), ids(32)
+    pick = await bench.pick([prefix + ids(17) for _ in range(1000)])
+    assert len(pick.booking.parts) < 20
+    assert bench.load(0)[1] > 48_000
+
+
+async def test_history_is_bounded_by_the_cache_evicts_tails_first_and_expires():
+    bench, prompts = Bench(1, publishes=False), [ids(641) for _ in range(3)]
+    bench.fleet.describe(bench.endpoints[0], 16, 100)
+    for prompt in prompts:
+        (await bench.pick(prompt)).finish(Outcome.DONE)
+        bench.wait(3)
+    assert [(await bench.expected(prompt))[0] for prompt in prompts] == [320, 640, 640]
+    assert await bench.cached(prompts[2]) == [0]
+    bench.wait(3600)
+    assert await bench.expected(prompts[2]) == [0]
+
+
+@pytest.mark.parametrize("clear", [True, False])
+async def test_events_override_history(clear):
+    bench, prompt = Bench(1), ids(161)
+    (await bench.pick(prompt)).finish(Outcome.DONE)
+    bench.wait(3)
+    assert await bench.expected(prompt) == [160]
+    bench.feed(0, *[{"type": "AllBlocksCleared"}] if clear else [stored(prompt), removed(hashes_of(prompt))])
+    assert await bench.expected(prompt) == [0]
