@@ -1,29 +1,51 @@
-"""A /v1/messages request as the chat request that vLLM makes of it."""
+"""Converts a request of Anthropic's Messages API (/v1/messages) to a chat request, as vLLM does."""
 
 import json
 
 from extproc.prompts.chat import BILLING_HEADER, Json
 from extproc.prompts.tokenizer import ChatTokenizer
 
+_COPIED_FIELDS = ("model", "cache_salt", "chat_template_kwargs", "kv_transfer_params")
 
-def as_chat(body: Json, model: ChatTokenizer | None) -> Json:
-    merges = model is not None and model.refuses_late_system
-    inline = [_system_text(each["content"]) for each in body["messages"] if merges and each["role"] == "system"]
-    leading = body.get("system") or ""
-    system = "".join([leading if isinstance(leading, str) else _system_text(leading), *inline])
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    for message in body["messages"]:
-        role, content = message["role"], message["content"]
-        if role == "system":
-            if not merges and (text := _system_text(content)):
-                messages.append({"role": role, "content": text})
-        else:
-            messages += [{"role": role, "content": content}] if isinstance(content, str) else _messages(role, content)
-    effort = (body.get("output_config") or {}).get("effort")
+
+def as_chat(body: Json, tokenizer: ChatTokenizer | None) -> Json:
+    """The tokenizer is needed because vLLM adapts the conversion to what the chat template accepts."""
+    merge_system = tokenizer is not None and tokenizer.refuses_late_system
+    chat = {key: body.get(key) for key in _COPIED_FIELDS}
+    chat["messages"] = _messages(body, merge_system)
+    chat["reasoning_effort"] = _reasoning_effort(body, tokenizer)
+    chat["tools"] = _tools(body)
+    return chat
+
+
+def _reasoning_effort(body: Json, tokenizer: ChatTokenizer | None) -> str | None:
+    effort: str | None = (body.get("output_config") or {}).get("effort")
     if (body.get("thinking") or {}).get("type") == "disabled":
-        effort = model.least_effort if model else "none"
-    passed = {key: body.get(key) for key in ("model", "cache_salt", "chat_template_kwargs", "kv_transfer_params")}
-    return passed | {"messages": messages, "tools": _tools(body), "reasoning_effort": effort}
+        return tokenizer.lowest_effort if tokenizer else "none"
+    return effort
+
+
+def _messages(body: Json, merge_system: bool) -> list[Json]:
+    """With `merge_system`, system messages inside the conversation are appended to the leading one."""
+    system = body.get("system") or ""
+    system_texts = [system if isinstance(system, str) else _system_text(system)]
+    messages: list[Json] = []
+    for message in body["messages"]:
+        role = message["role"]
+        content = message["content"]
+        if role == "system":
+            text = _system_text(content)
+            if merge_system:
+                system_texts.append(text)
+            elif text:
+                messages.append({"role": role, "content": text})
+        elif isinstance(content, str):
+            messages.append({"role": role, "content": content})
+        else:
+            messages += _messages_from_blocks(role, content)
+    if system_text := "".join(system_texts):
+        messages.insert(0, {"role": "system", "content": system_text})
+    return messages
 
 
 def _system_text(content: str | list[Json]) -> str:
@@ -31,9 +53,9 @@ def _system_text(content: str | list[Json]) -> str:
     return "".join(text for text in texts if text and not text.startswith(BILLING_HEADER))
 
 
-def _messages(role: str, blocks: list[Json]) -> list[Json]:
-    """Tool results become messages of their own, before the rest of their turn."""
-    results: list[Json] = []
+def _messages_from_blocks(role: str, blocks: list[Json]) -> list[Json]:
+    """Convert one turn. A user's tool results become messages of their own, which precede the rest of the turn."""
+    messages: list[Json] = []
     message: Json = {"role": role}
     parts: list[Json] = []
     for block in blocks:
@@ -45,29 +67,38 @@ def _messages(role: str, blocks: list[Json]) -> list[Json]:
             case "thinking" if block.get("thinking") is not None:
                 message["reasoning"] = message.get("reasoning", "") + block["thinking"]
             case "tool_use":
-                function = {"name": block.get("name") or "", "arguments": json.dumps(block.get("input") or {})}
-                message.setdefault("tool_calls", []).append(
-                    {"id": block.get("id"), "type": "function", "function": function}
-                )
+                message.setdefault("tool_calls", []).append(_tool_call(block))
             case "tool_result" if role == "user":
-                results += _results(block)
+                messages += _tool_result_messages(block)
             case "tool_result":
                 parts.append({"type": "text", "text": f"Tool result: {block.get('content') or ''}"})
     if parts:
         message["content"] = parts
-    return [*results, message] if parts or role != "user" else results
+    if parts or role != "user":
+        messages.append(message)
+    return messages
 
 
-def _results(block: Json) -> list[Json]:
+def _tool_call(block: Json) -> Json:
+    function = {"name": block.get("name") or "", "arguments": json.dumps(block.get("input") or {})}
+    return {"id": block.get("id"), "type": "function", "function": function}
+
+
+def _tool_result_messages(block: Json) -> list[Json]:
+    """A tool result gives one message for its text, then one for any images, and one for any tool references."""
     content = block.get("content") or ""
     items = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    tool = {"role": "tool", "tool_call_id": block.get("tool_use_id") or ""}
-    messages = [tool | {"content": "\n".join(item.get("text", "") for item in items if item.get("type") == "text")}]
-    if images := [_image(item) for item in items if item.get("type") == "image"]:
-        messages.append({"role": "user", "content": images})
+    texts = [item.get("text", "") for item in items if item.get("type") == "text"]
+    images = [_image(item) for item in items if item.get("type") == "image"]
     names = [item.get("tool_name") or item.get("name") for item in items if item.get("type") == "tool_reference"]
-    if references := [{"type": "tool_reference", "name": name} for name in names if name]:
-        messages.append(tool | {"content": references})
+    references = [{"type": "tool_reference", "name": name} for name in names if name]
+
+    tool_message = {"role": "tool", "tool_call_id": block.get("tool_use_id") or ""}
+    messages = [tool_message | {"content": "\n".join(texts)}]
+    if images:
+        messages.append({"role": "user", "content": images})
+    if references:
+        messages.append(tool_message | {"content": references})
     return messages
 
 
@@ -76,23 +107,29 @@ def _image(block: Json) -> Json:
 
 
 def _tools(body: Json) -> list[Json] | None:
-    """The declared tools, with the additions and removals that the conversation has made. Empty is not absent."""
+    """The declared tools, after the additions and removals that the conversation has made.
+
+    An empty list stays distinct from None, because a template may render the two differently.
+    """
     declared = body.get("tools")
     blocks = [block for each in body["messages"] if not isinstance(each["content"], str) for block in each["content"]]
-    if not (changes := [block for block in blocks if block["type"] in ("tool_addition", "tool_removal")]):
-        return None if declared is None else list(map(_tool, declared))
-    tools, present = {tool["name"]: tool for tool in declared or ()}, {}
+    changes = [block for block in blocks if block["type"] in ("tool_addition", "tool_removal")]
+    if not changes:
+        return None if declared is None else [_tool(tool) for tool in declared]
+
+    tools = {tool["name"]: tool for tool in declared or ()}
+    is_present = {}
     for block in changes:
+        # A change either defines a tool, or names a declared one, whose loading is then no longer deferred.
         change = block["tool"]
         name = change.get("definition", change)["name"]
-        tools[name] = change.get("definition") or tools[name] | {"defer_loading": None}
-        present[name] = block["type"] == "tool_addition"
-    return [_tool(tool) for name, tool in tools.items() if present.get(name, True)]
+        tools[name] = change.get("definition") or (tools[name] | {"defer_loading": None})
+        is_present[name] = block["type"] == "tool_addition"
+    return [_tool(tool) for name, tool in tools.items() if is_present.get(name, True)]
 
 
 def _tool(tool: Json) -> Json:
     schema = tool["input_schema"]
-    return {
-        "type": "function",
-        "function": tool | {"parameters": schema if "type" in schema else schema | {"type": "object"}},
-    }
+    if "type" not in schema:
+        schema = schema | {"type": "object"}
+    return {"type": "function", "function": tool | {"parameters": schema}}

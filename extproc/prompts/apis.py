@@ -1,54 +1,59 @@
-"""The APIs that we read. Each is reduced to one of two shapes, as engines do: a completion, or a chat."""
+"""The HTTP APIs whose prompts we can read.
+
+Engines reduce every API to one of two shapes, a completion or a chat, and so do we. To add an API, write a function
+that converts its body with `Query.of_prompts` or `Query.of_chat`, and add a row to `_APIS` at the end of this file.
+The function may index the body freely, because `Api.read` reports a missing or mistyped field as an invalid body.
+"""
 
 import contextlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
-from extproc.prompts import anthropic, limits, media, responses
+from extproc.prompts import anthropic, media, responses
 from extproc.prompts.chat import Json
-from extproc.prompts.errors import invalid
+from extproc.prompts.errors import MAX_JSON_VALUES, invalid, too_large
 from extproc.prompts.query import Query
 from extproc.prompts.tokenizer import ChatTokenizer
 
-# An engine's validation takes a boolean that is written as text.
-_BOOLEANS = ("add_generation_prompt", "continue_final_message", "add_special_tokens", "echo")
-_TRUE = ("1", "on", "t", "true", "y", "yes")
-_LENIENT_BYTES = 2**17
+# Engines validate requests with pydantic, which accepts a boolean that is written as a string.
+_BOOLEAN_FIELDS = ("add_generation_prompt", "continue_final_message", "add_special_tokens", "echo")
+_TRUE_STRINGS = ("1", "on", "t", "true", "y", "yes")
+_MAX_BYTES_WITH_RAW_SURROGATES = 2**17
 
 
 @dataclass(frozen=True, slots=True)
 class Api:
+    """One API, and how to convert its request bodies."""
+
     name: str
-    render_path: str | None  # Where vLLM tokenizes such a body as it is.
+    render_path: str | None  # The vLLM route that tokenizes a body of this API unchanged, if there is one.
     convert: Callable[[Json, ChatTokenizer | None], Query]
 
-    def read(self, body: Json, model: ChatTokenizer | None) -> Query:
+    def read(self, body: Json, tokenizer: ChatTokenizer | None) -> Query:
+        """Convert a parsed body. Raises TokenizeError."""
         with well_formed():
-            spelled = {name: body[name].lower() in _TRUE for name in _BOOLEANS if isinstance(body.get(name), str)}
-            return self.convert(body | spelled if spelled else body, model)
+            return self.convert(_coerce_booleans(body), tokenizer)
 
 
 def find_api(path: str) -> Api | None:
-    """By suffix, since a gateway may mount the API under a prefix of its own."""
+    """Match by suffix, since a gateway may mount the API under a prefix of its own."""
     path = path.partition("?")[0].rstrip("/")
-    return next((api for suffix, api in _APIS.items() if path.endswith(suffix)), None)
+    for suffix, api in _APIS.items():
+        if path.endswith(suffix):
+            return api
+    return None
 
 
 def parse(raw: bytes | str) -> Json:
-    if isinstance(raw, bytes) and len(raw) > limits.JSON_VALUES and sum(map(raw.count, b",[{")) > limits.JSON_VALUES:
-        raise limits.too_large("JSON values")
+    """Parse any JSON object that an engine would accept. Raises TokenizeError."""
+    if isinstance(raw, bytes) and _has_too_many_values(raw):
+        raise too_large("JSON values")
     try:
-        try:
-            body = msgspec.json.decode(raw)
-        except ValueError:
-            # Engines use this parser, which also takes a BOM, NaN and lone surrogates. Unescaped, those are not text
-            # in any encoding, and letting each one through would hold the GIL for seconds in a large body.
-            if isinstance(raw, bytes) and len(raw) > _LENIENT_BYTES:
-                raw = raw.decode(json.detect_encoding(raw))
-            body = json.loads(raw)
+        body = _decode(raw)
     except (ValueError, RecursionError) as error:
         raise invalid("the body is not JSON") from error
     if not isinstance(body, dict):
@@ -58,17 +63,55 @@ def parse(raw: bytes | str) -> Json:
 
 @contextlib.contextmanager
 def well_formed() -> Iterator[None]:
-    """A body has too many ways to be misshapen to test for each one on every request."""
+    """Report the errors that come from indexing a malformed body as TokenizeError.
+
+    A body can be malformed in too many ways to check for each one on every request.
+    """
     try:
         yield
     except (TypeError, LookupError, AttributeError, ValueError, OverflowError, RecursionError) as error:
         raise invalid(f"the body does not have the shape of this API ({type(error).__name__})") from error
 
 
+def _has_too_many_values(raw: bytes) -> bool:
+    """Every JSON value follows a comma or an opening bracket, so counting those bounds the values without parsing."""
+    return len(raw) > MAX_JSON_VALUES and sum(map(raw.count, b",[{")) > MAX_JSON_VALUES
+
+
+def _decode(raw: bytes | str) -> Any:
+    try:
+        return msgspec.json.decode(raw)
+    except ValueError:
+        # Engines use the standard library's parser, which also accepts a BOM, UTF-16, NaN and lone surrogates.
+        # It handles unescaped surrogates one at a time, which would hold the GIL for seconds in a large body.
+        # Decoding a large body strictly first rejects them.
+        if isinstance(raw, bytes) and len(raw) > _MAX_BYTES_WITH_RAW_SURROGATES:
+            raw = raw.decode(json.detect_encoding(raw))
+        return json.loads(raw)
+
+
+def _coerce_booleans(body: Json) -> Json:
+    coerced = {name: body[name].lower() in _TRUE_STRINGS for name in _BOOLEAN_FIELDS if isinstance(body.get(name), str)}
+    return body | coerced if coerced else body
+
+
+def _chat(body: Json, _: ChatTokenizer | None) -> Query:
+    return Query.of_chat(body)
+
+
 def _completions(body: Json, _: ChatTokenizer | None) -> Query:
     if embeddings := body.get("prompt_embeds"):
-        return Query.of_prompts(body, [0], items=[(0, media.digest(embeddings))])
+        # Embeddings have no token ids, so they are treated as one media item before a dummy token.
+        return Query.of_prompts(body, [0], media_items=[(0, media.digest(embeddings))])
     return Query.of_prompts({"max_tokens": 16} | body, body["prompt"])
+
+
+def _responses(body: Json, _: ChatTokenizer | None) -> Query:
+    return Query.of_chat(responses.as_chat(body))
+
+
+def _messages(body: Json, tokenizer: ChatTokenizer | None) -> Query:
+    return Query.of_chat(anthropic.as_chat(body, tokenizer))
 
 
 def _embeddings(body: Json, _: ChatTokenizer | None) -> Query:
@@ -79,29 +122,31 @@ def _embeddings(body: Json, _: ChatTokenizer | None) -> Query:
 
 def _vllm_generate(body: Json, _: ChatTokenizer | None) -> Query:
     features = body.get("features") or {}
-    items = [
-        (place["offset"], media.digest(name))
-        for kind, places in (features.get("mm_placeholders") or {}).items()
-        for place, name in zip(places, features["mm_hashes"][kind], strict=True)
-    ]
-    if parts := body.get("content_parts"):
-        items.append((0, media.digest(parts)))
-    return Query.of_prompts({key: body.get(key) for key in ("model", "cache_salt")}, body["token_ids"], items)
+    media_items = []
+    for modality, placeholders in (features.get("mm_placeholders") or {}).items():
+        for placeholder, mm_hash in zip(placeholders, features["mm_hashes"][modality], strict=True):
+            media_items.append((placeholder["offset"], media.digest(mm_hash)))
+    if content_parts := body.get("content_parts"):
+        media_items.append((0, media.digest(content_parts)))
+    options = {"model": body.get("model"), "cache_salt": body.get("cache_salt")}
+    return Query.of_prompts(options, body["token_ids"], media_items)
 
 
 def _sglang_generate(body: Json, _: ChatTokenizer | None) -> Query:
-    # The body does not say where an item goes, so nothing before it can be credited.
-    items = [(0, media.digest(body[key])) for key in ("image_data", "video_data", "audio_data") if body.get(key)]
+    # The body does not say where in the prompt an item goes. Placing it first means that we predict no false hits.
+    media_items = [(0, media.digest(body[key])) for key in ("image_data", "video_data", "audio_data") if body.get(key)]
     options = {"model": body.get("lora_path"), "cache_salt": body.get("cache_salt") or body.get("extra_key")}
+    # A batch may give one value for each prompt. We use the first for all of them.
     options = {key: value[0] if isinstance(value, list) else value for key, value in options.items()}
-    return Query.of_prompts(options, body.get("input_ids") or body["text"], items)
+    return Query.of_prompts(options, body.get("input_ids") or body["text"], media_items)
 
 
+# The keys are path suffixes. The first match wins, so a suffix must come before any shorter one that it ends with.
 _APIS = {
-    "/chat/completions": Api("chat", "/v1/chat/completions/render", lambda body, _: Query.of_chat(body)),
+    "/chat/completions": Api("chat", "/v1/chat/completions/render", _chat),
     "/completions": Api("completions", "/v1/completions/render", _completions),
-    "/responses": Api("responses", "/v1/responses/render", lambda body, _: Query.of_chat(responses.as_chat(body))),
-    "/messages": Api("messages", "/v1/messages/render", lambda b, model: Query.of_chat(anthropic.as_chat(b, model))),
+    "/responses": Api("responses", "/v1/responses/render", _responses),
+    "/messages": Api("messages", "/v1/messages/render", _messages),
     "/embeddings": Api("embeddings", None, _embeddings),
     "/inference/v1/generate": Api("generate", None, _vllm_generate),
     "/generate": Api("generate", None, _sglang_generate),

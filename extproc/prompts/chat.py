@@ -1,4 +1,9 @@
-"""A chat request to the text of its prompt, reshaping messages and tools on the way as vLLM does."""
+"""Turns a chat request into the text of its prompt.
+
+vLLM does not hand a request's messages and tools to the chat template as they came. It validates them with pydantic,
+which drops and reorders keys, and then normalizes their content. Many templates print tools and tool calls as JSON, so
+even the order of keys changes the token ids. This module repeats each of those steps.
+"""
 
 import json
 from collections.abc import Mapping
@@ -10,8 +15,10 @@ from extproc.prompts.template import ChatTemplate
 
 Json = dict[str, Any]
 
+# Some clients start the system prompt with this header. vLLM removes it, because its value changes on every request.
 BILLING_HEADER = "x-anthropic-billing-header"
-_CONTINUE = "CONTINUE_FINAL_MESSAGE_TAG"
+_CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG"
+# For each type of content part that holds text, this names the field with the text.
 _TEXT_FIELDS = {
     "text": "text",
     "input_text": "text",
@@ -19,17 +26,21 @@ _TEXT_FIELDS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-# Keys that some kind of part declares. Only the others reach the template.
+# vLLM consumes these fields of a content part, and passes any others on to the template.
 _PART_FIELDS = {"type", "text", "refusal", "thinking", "closed", "name", "uuid", "data", "prompt_cache_breakpoint"}
 
 
-class Verbatim(Json):
-    """A message that skips the chat API's validation, which reorders keys and accepts `reasoning_content`."""
+class UnvalidatedMessage(Json):
+    """A message from the Responses API, which vLLM does not pass through the chat API's validation.
+
+    Its keys keep their order, and its `reasoning_content` is not accepted as another name for `reasoning`.
+    """
 
 
 def render(body: Json, template: ChatTemplate, defaults: Mapping[str, Any]) -> str:
+    """The prompt of a chat request. `defaults` are template variables that the request may override."""
     messages = [_message(message, template.wants_parts) for message in body["messages"]]
-    if not template.knows_developer and any(message["role"] == "developer" for message in messages):
+    if not template.knows_developer_role and any(message["role"] == "developer" for message in messages):
         messages = _developer_as_system(messages)
     variables = {"tools": None, "documents": None, **defaults, **_variables(body), "messages": messages}
     if not variables.pop("continue_final_message"):
@@ -40,98 +51,130 @@ def render(body: Json, template: ChatTemplate, defaults: Mapping[str, Any]) -> s
 
 
 def for_tokenize_route(body: Json) -> Json:
-    """The engine's /tokenize ignores some fields of a chat request, so they are passed as what they turn into."""
+    """The body for vLLM's /tokenize that gives the same ids as this chat request.
+
+    That route ignores fields such as `documents` and `reasoning_effort`, so they are sent as template variables.
+    """
     variables = _variables(body)
     variables.pop("tools", None)
-    flags = {name: variables.pop(name) for name in ("add_generation_prompt", "continue_final_message")}
-    messages = [
-        {"reasoning": each["reasoning_content"]} | each if each.get("reasoning_content") else each
-        for each in body["messages"]
-    ]
-    tools = {"tools": body["tools"]} if body.get("tools") else {}
-    return {"messages": messages, "chat_template_kwargs": variables, **flags, **tools}
+    messages = []
+    for message in body["messages"]:
+        if message.get("reasoning_content"):
+            message = {"reasoning": message["reasoning_content"]} | message
+        messages.append(message)
+    request = {"messages": messages, "chat_template_kwargs": variables}
+    for flag in ("add_generation_prompt", "continue_final_message"):
+        request[flag] = variables.pop(flag)
+    if body.get("tools"):
+        request["tools"] = body["tools"]
+    return request
 
 
 def _variables(body: Json) -> Json:
-    given = body.get("chat_template_kwargs") or {}
+    """The template variables that a request sets, apart from its messages."""
+    kwargs = body.get("chat_template_kwargs") or {}
+    effort = body.get("reasoning_effort")
     fields = {
         "add_generation_prompt": bool(body.get("add_generation_prompt", True)),
         "continue_final_message": bool(body.get("continue_final_message")),
         "documents": body.get("documents"),
-        "reasoning_effort": body.get("reasoning_effort"),
+        "reasoning_effort": effort,
     }
-    if fields["reasoning_effort"] is not None and "enable_thinking" not in given:
-        fields["enable_thinking"] = fields["reasoning_effort"] != "none"
-    tools = {"tools": [_tool(tool) for tool in body["tools"]]} if body.get("tools") is not None else {}
-    return {
-        name: value for part in (tools, given, fields) for name, value in part.items() if value not in (None, "auto")
-    }
+    if effort is not None and "enable_thinking" not in kwargs:
+        fields["enable_thinking"] = effort != "none"
+
+    variables: Json = {}
+    if body.get("tools") is not None:
+        variables["tools"] = [_tool(tool) for tool in body["tools"]]
+    # Later values override earlier ones, except that vLLM treats None and "auto" as not set.
+    for name, value in (*kwargs.items(), *fields.items()):
+        if value not in (None, "auto"):
+            variables[name] = value
+    return variables
 
 
 def _tool(tool: Json) -> Json:
+    """A tool as validation leaves it: only the known keys, in a fixed order."""
     given = tool["function"]
     function = {"name": given["name"], "description": given.get("description"), "parameters": given.get("parameters")}
-    deferred = {"defer_loading": tool["defer_loading"]} if tool.get("defer_loading") is not None else {}
-    own = {key: given[key] for key in ("strict", "defer_loading") if given.get(key) is not None}
-    function |= own | {key: value for key, value in deferred.items() if key not in own}
-    return {"type": "function", "function": function, **deferred}
+    for key in ("strict", "defer_loading"):
+        if given.get(key) is not None:
+            function[key] = given[key]
+    validated = {"type": "function", "function": function}
+    if tool.get("defer_loading") is not None:
+        validated["defer_loading"] = tool["defer_loading"]
+        function.setdefault("defer_loading", tool["defer_loading"])
+    return validated
 
 
 def _message(given: Json, as_parts: bool) -> Json:
-    role, content = given["role"], given.get("content")
-    if isinstance(content, str) and not as_parts and not content.startswith(BILLING_HEADER):
-        message = {"role": role, "content": content}
-    else:
-        message = {"role": role, "content": _content(role, content, as_parts)}
+    """A message as the template sees it. Most are only a role and a string, so that case does the least work."""
+    role = given["role"]
+    content = given.get("content")
+    if as_parts or not isinstance(content, str) or content.startswith(BILLING_HEADER):
+        content = _content(role, content, as_parts)
+    message = {"role": role, "content": content}
     if len(given) == 2 and "content" in given and role != "developer":
         return message
-    verbatim = isinstance(given, Verbatim)
+
+    validated = not isinstance(given, UnvalidatedMessage)
     if role == "assistant":
         if given.get("tool_calls"):
-            message["tool_calls"] = [_tool_call(call, verbatim) for call in given["tool_calls"]]
-        if (reasoning := given.get("reasoning")) is None and not verbatim:
+            message["tool_calls"] = [_tool_call(call, validated) for call in given["tool_calls"]]
+        reasoning = given.get("reasoning")
+        if reasoning is None and validated:
             reasoning = given.get("reasoning_content")
         if reasoning is not None:
-            message["reasoning"] = message["reasoning_content"] = reasoning
+            message["reasoning"] = reasoning
+            message["reasoning_content"] = reasoning
     elif role == "tool" and "tool_call_id" in given:
         message["tool_call_id"] = given["tool_call_id"]
-    message.update((key, given[key]) for key in ("name", "task") if isinstance(given.get(key), str))
+    for key in ("name", "task"):
+        if isinstance(given.get(key), str):
+            message[key] = given[key]
     if role == "developer":
         tools = given.get("tools")
-        message["tools"] = _developer_tools(tools) if tools and not verbatim else tools
+        message["tools"] = _developer_tools(tools) if tools and validated else tools
     return message
 
 
 def _content(role: str, content: Any, as_parts: bool) -> str | list[Json]:
+    """A message's content in the format that the template takes: a list of content parts, or one string."""
     given = [content] if isinstance(content, str) else content or []
     if not isinstance(given, list):
         raise invalid("a message's content is neither text nor a list")
-    parts = [part for each in given if (part := _part(each, role))]
+    parts = [part for each in given if (part := _content_part(each, role))]
     if not as_parts:
-        parts.sort(key=lambda part: not part.get("text", "").startswith(media.MARK))  # The engine puts media first.
-        return "\n".join(text for part in parts if (text := part.get("text", part.get("name"))))
+        # When vLLM joins content parts into a string, it puts the media placeholders first.
+        parts.sort(key=lambda part: not part.get("text", "").startswith(media.MARKER))
+        texts = [part.get("text", part.get("name")) for part in parts]
+        return "\n".join(filter(None, texts))
     if role == "tool" and all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
 
 
-def _part(given: str | Json, role: str) -> Json | None:
+def _content_part(given: str | Json, role: str) -> Json | None:
+    """A content part as text or as a tool reference, or None if vLLM drops it."""
     part: Json = {"type": "text", "text": given} if isinstance(given, str) else given
     kind = part.get("type")
     if kind == "tool_reference":
         return {"type": kind, "name": part["name"]}
     if media.is_media(part):
-        return {"type": "text", "text": media.marked(part)}
-    if (text := part.get(_TEXT_FIELDS[part["type"]])) is None:
+        return {"type": "text", "text": media.placeholder_text(part)}
+    text = part.get(_TEXT_FIELDS[part["type"]])
+    if text is None:
         return None
     if role == "system" and kind == "text" and text.startswith(BILLING_HEADER):
         text = text.partition("\n")[2]
         if not text:
             return None
-    return {"type": "text", "text": text} | {key: value for key, value in part.items() if key not in _PART_FIELDS}
+    extra_fields = {key: value for key, value in part.items() if key not in _PART_FIELDS}
+    return {"type": "text", "text": text} | extra_fields
 
 
-def _tool_call(call: Json, verbatim: bool) -> Json:
+def _tool_call(call: Json, validated: bool) -> Json:
+    """A tool call with its arguments parsed, since templates expect an object where clients send a JSON string."""
     given = call["function"]
     arguments = given.get("arguments")
     if isinstance(arguments, str):
@@ -139,50 +182,64 @@ def _tool_call(call: Json, verbatim: bool) -> Json:
             arguments = json.loads(arguments)
         except ValueError:
             arguments = None
-    arguments = arguments if isinstance(arguments, dict) else {}
-    if verbatim:
+    if not isinstance(arguments, dict):
+        arguments = {}
+    if not validated:
         return call | {"function": given | {"arguments": arguments}}
-    function = _leading({"arguments": arguments, "name": given["name"]}, given)
-    return _leading({"id": call.get("id"), "function": function, "type": "function"}, call)
+    function = _keys_first({"arguments": arguments, "name": given["name"]}, given)
+    return _keys_first({"id": call.get("id"), "function": function, "type": "function"}, call)
 
 
 def _developer_tools(tools: list[Json]) -> list[Json]:
-    """Validation puts the keys that it knows first. If one tool fails it, all pass as they are."""
+    """Validation moves the keys that it knows to the front. If one tool fails validation, all are left unchanged."""
     ordered = []
     for tool in tools:
         given = tool.get("function") or {}
         known = {key: given[key] for key in ("name", "description", "parameters", "strict") if key in given}
         if "name" not in known or any(known[key] is None for key in known if key != "strict"):
             return tools
-        ordered.append(_leading({"function": _leading(known, given), "type": "function"}, tool))
+        function = _keys_first(known, given)
+        ordered.append(_keys_first({"function": function, "type": "function"}, tool))
     return ordered
 
 
-def _leading(first: Json, rest: Json) -> Json:
+def _keys_first(first: Json, rest: Json) -> Json:
+    """The entries of `first`, followed by the other entries of `rest`."""
     return first | {key: value for key, value in rest.items() if key not in first}
 
 
 def _developer_as_system(messages: list[Json]) -> list[Json]:
+    """Give developer messages the system role. If that leaves one past the start, merge them all at the start."""
     for message in messages:
         if message["role"] == "developer":
             message["role"] = "system"
             del message["tools"]
     if not any(message["role"] == "system" for message in messages[1:]):
         return messages
-    contents = [message["content"] for message in messages if message["role"] == "system"]
-    texts = [each if isinstance(each, str) else "\n".join(p["text"] for p in each if "text" in p) for each in contents]
+    texts = [_text_of(message["content"]) for message in messages if message["role"] == "system"]
     merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
     return [merged, *(message for message in messages if message["role"] != "system")]
 
 
+def _text_of(content: str | list[Json]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if "text" in part)
+
+
 def _render_unfinished(template: ChatTemplate, variables: Json) -> str:
-    """Mark the end of the last text, render, and cut there, whatever the template puts after it."""
+    """Render a prompt that stops at the end of the last message's text, so that the model continues it.
+
+    Like transformers, we append a tag to that text and cut the output at the tag.
+    """
     last = variables["messages"][-1]
     if isinstance(last["content"], str):
-        last["content"] += f"{_CONTINUE} "
+        last["content"] += f"{_CONTINUE_TAG} "
     else:
-        [part for part in last["content"] if "text" in part][-1]["text"] += f"{_CONTINUE} "
-    text, marker, rest = template.render(variables).rpartition(_CONTINUE)
-    if not marker:
+        text_parts = [part for part in last["content"] if "text" in part]
+        text_parts[-1]["text"] += f"{_CONTINUE_TAG} "
+    text, tag, rest = template.render(variables).rpartition(_CONTINUE_TAG)
+    if not tag:
         raise invalid("the chat template drops the message that is to be continued")
+    # If the space after the tag is gone, the template trims content, and would have trimmed the real text too.
     return text if rest.startswith(" ") else text.rstrip()

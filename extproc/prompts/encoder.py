@@ -1,61 +1,125 @@
-"""Text to token ids, encoding only the pieces of a long text that have not been seen lately.
+"""Encodes text to token ids.
 
-The compiled tokenizer is immutable and releases the GIL, so threads share it with no lock.
+Each turn of a conversation sends all the earlier turns again. So a long text is cut into pieces, and only the pieces
+that have not been seen lately are encoded. `chunks` explains why that gives the same ids as encoding the whole text.
 """
 
-import functools
 import json
-from collections.abc import Iterator
-from typing import Any
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from tokenizers import Tokenizer
 
-from extproc.prompts import limits
 from extproc.prompts.chunks import CHUNK_CHARACTERS, can_cut, cut
+from extproc.prompts.errors import MAX_PIECE_BYTES, MAX_TOKENS, too_large
 from extproc.types import Tokens
 
-_CACHED_CHUNKS = 8192  # About 70 MB of English, or eight million tokens.
-_LONGEST_CACHED = 3 * CHUNK_CHARACTERS
-# Put before each later piece and its ids then dropped, so that whatever a tokenizer does at a text's start is absorbed.
-_ANCHOR = "a"
-_SELF_TEST = "It's a  test of 1234 cuts:\n\n    x = f(a b)\tcafé or e\u0301 and 東京 to Z end. I'll go on "
+# This holds about eight million tokens of English.
+CACHE_BYTES = 70_000_000
+# Besides its text and ids, an entry costs this much in tuples, array headers and the cache's own dictionaries.
+_ENTRY_OVERHEAD_BYTES = 700
+_MAX_CACHED_CHARACTERS = 3 * CHUNK_CHARACTERS
+# Some tokenizers treat the start of a text specially, for example by adding a space. To prevent that in the middle of
+# a text, each piece but the first is encoded with this prefix, whose ids are then dropped.
+_DUMMY_PREFIX = "a"
+_SELF_TEST_TEXT = "It's a  test of 1234 cuts:\n\n    x = f(a b)\tcafé or e\u0301 and 東京 to Z end. I'll go on "
+
+
+class _CacheEntry(NamedTuple):
+    ids: Tokens
+    size: int  # The bytes that the entry and its key take. The cache cannot measure keys itself.
 
 
 class Encoder:
-    def __init__(self, spec: dict[str, Any]) -> None:
+    """One tokenizer and its cache of pieces. Threads may share it.
+
+    The compiled tokenizer is immutable and releases the GIL, so threads encode in parallel. Only the cache is locked.
+    """
+
+    def __init__(self, spec: dict[str, Any], cache_bytes: int = CACHE_BYTES) -> None:
+        """`spec` is in the format of tokenizer.json."""
         self._tokenizer = Tokenizer.from_str(json.dumps(spec)).compile()
-        # What the post-processor puts around a text, found once so that truncation can spare it.
-        bare, wrapped = self.encode_whole(_ANCHOR).tolist(), self._tokenizer.encode(_ANCHOR).ids
-        start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
-        self.before = np.array(wrapped[:start], np.uint32)
-        self.after = np.array(wrapped[start + len(bare) :], np.uint32)
-        self._anchor_ids = len(bare)
-        self._cached_piece = functools.lru_cache(_CACHED_CHUNKS)(self._piece)
-        self.cuts = can_cut(spec) and np.array_equal(
-            self.encode_cut(_SELF_TEST, None, 1), self.encode_whole(_SELF_TEST)
+        self._cache: LRUCache[tuple[str, bool, str | None], _CacheEntry] = LRUCache(
+            cache_bytes, getsizeof=lambda entry: entry.size
         )
+        self._cache_lock = threading.Lock()
+
+        # Find the special tokens, such as BOS, that the post-processor puts around a text. Callers add them, so that
+        # they can truncate the text first.
+        bare = self.encode_whole(_DUMMY_PREFIX).tolist()
+        wrapped = self._tokenizer.encode(_DUMMY_PREFIX).ids
+        start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
+        self.special_before = np.array(wrapped[:start], np.uint32)
+        self.special_after = np.array(wrapped[start + len(bare) :], np.uint32)
+        self._dummy_prefix_tokens = len(bare)
+
+        self.can_cut = can_cut(spec) and self._passes_self_test()
 
     def encode(self, text: str, salt: str | None = None) -> Tokens:
-        """The ids of the text alone, with no special tokens added."""
-        if self.cuts and len(text) > CHUNK_CHARACTERS:
+        """The ids of the text alone, with no special tokens added.
+
+        `salt` does not change the ids. It separates cache entries, so that timing cannot tell one tenant what another
+        has sent.
+        """
+        if self.can_cut and len(text) > CHUNK_CHARACTERS:
             return self.encode_cut(text, salt, CHUNK_CHARACTERS)
         return self.encode_whole(text)
 
     def encode_whole(self, text: str) -> Tokens:
-        if 4 * len(text) > limits.PIECE_BYTES and len(text.encode(errors="replace")) > limits.PIECE_BYTES:
-            raise limits.too_large("characters with no place to cut them")
-        return np.from_dlpack(self._tokenizer.encode(text, add_special_tokens=False).ids_dlpack).astype(np.uint32)
+        # A character takes at most four bytes, so most texts need not be measured.
+        if 4 * len(text) > MAX_PIECE_BYTES and len(text.encode(errors="replace")) > MAX_PIECE_BYTES:
+            raise too_large("characters with no place to cut them")
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return np.from_dlpack(encoding.ids_dlpack).astype(np.uint32)
 
     def encode_cut(self, text: str, salt: str | None, size: int) -> Tokens:
-        return np.concatenate(limits.collect(self._pieces(list(cut(text, size)), salt)))
+        pieces = list(cut(text, size))
+        return np.concatenate(collect_within_limit(self._encode_pieces(pieces, salt)))
 
-    def _pieces(self, pieces: list[str], salt: str | None) -> Iterator[Tokens]:
+    def _encode_pieces(self, pieces: list[str], salt: str | None) -> Iterator[Tokens]:
         for number, piece in enumerate(pieces):
-            # The last piece will have grown by the next turn.
-            lasting = number < len(pieces) - 1 and len(piece) + len(salt or "") <= _LONGEST_CACHED
-            yield (self._cached_piece if lasting else self._piece)(piece, number == 0, salt)
+            is_first = number == 0
+            # The last piece is not worth caching, because it will have grown by the conversation's next turn.
+            is_last = number == len(pieces) - 1
+            if is_last or len(piece) + len(salt or "") > _MAX_CACHED_CHARACTERS:
+                yield self._encode_piece(piece, is_first)
+            else:
+                yield self._encode_piece_cached(piece, is_first, salt)
 
-    def _piece(self, text: str, first: bool, salt: str | None) -> Tokens:
-        """`salt` only parts the cache, so that timing cannot tell one tenant what another has sent."""
-        return self.encode_whole(text) if first else self.encode_whole(_ANCHOR + text)[self._anchor_ids :]
+    def _encode_piece_cached(self, piece: str, is_first: bool, salt: str | None) -> Tokens:
+        key = (piece, is_first, salt)
+        with self._cache_lock:
+            try:
+                return self._cache[key].ids
+            except KeyError:
+                pass
+        ids = self._encode_piece(piece, is_first)
+        size = sys.getsizeof(piece) + sys.getsizeof(salt) + ids.nbytes + _ENTRY_OVERHEAD_BYTES
+        with self._cache_lock:
+            self._cache[key] = _CacheEntry(ids, size)
+        return ids
+
+    def _encode_piece(self, piece: str, is_first: bool) -> Tokens:
+        if is_first:
+            return self.encode_whole(piece)
+        return self.encode_whole(_DUMMY_PREFIX + piece)[self._dummy_prefix_tokens :]
+
+    def _passes_self_test(self) -> bool:
+        """Confirm the verdict of `can_cut` on a text that is cut into the smallest pieces."""
+        return np.array_equal(self.encode_cut(_SELF_TEST_TEXT, None, 1), self.encode_whole(_SELF_TEST_TEXT))
+
+
+def collect_within_limit(sequences: Iterable[Tokens]) -> list[Tokens]:
+    """List lazily encoded sequences, and stop as soon as there are too many tokens. Other requests need the thread."""
+    collected = []
+    tokens = 0
+    for ids in sequences:
+        tokens += len(ids)
+        if tokens > MAX_TOKENS:
+            raise too_large("tokens")
+        collected.append(ids)
+    return collected

@@ -1,53 +1,78 @@
-"""A request in one of the two shapes that all APIs reduce to, and the ways to get its ids without an engine."""
+"""`Query`, the form to which every API's request is converted, and the ways to get its ids without an engine."""
 
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from extproc.prompts import limits, media
+from extproc.prompts import media
 from extproc.prompts.chat import Json
-from extproc.prompts.encoder import Encoder
-from extproc.prompts.errors import invalid
+from extproc.prompts.encoder import Encoder, collect_within_limit
+from extproc.prompts.errors import (
+    MAX_CHARACTERS,
+    MAX_MEDIA_ITEMS,
+    MAX_NAME_CHARACTERS,
+    MAX_PROMPTS,
+    MAX_TOKENS,
+    invalid,
+    too_large,
+)
 from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.types import Prompt, Tokens, TokenSource
+
+# Where a request gives token ids, they already include an item's tokens. A short placeholder is enough to change the
+# block keys from there on, and it hardly changes the length.
+_SHORT_PLACEHOLDER_TOKENS = 16
 
 
 @dataclass(slots=True)
 class Query:
-    options: Json  # Under the names of the completions and chat APIs. A chat's messages are here too.
+    """A completion, which has `texts` or `ids` with an entry for each prompt of its batch, or else a chat.
+
+    `given`, `tokenized` and `approximated` each make a `Prompt` from one source of token ids. Their `context` is the
+    engines' maximum context length, if it is known.
+    """
+
+    options: Json  # The request's fields, named as in the completions and chat APIs. A chat's messages are here too.
     texts: Sequence[str] = ()
     ids: Sequence[Tokens] = ()
-    items: Sequence[tuple[int, str]] = ()  # Media outside any message: a position among the ids, and a digest.
+    media_items: Sequence[tuple[int, str]] = ()  # The token position and digest of each item that is not in a message.
 
     @classmethod
-    def of_prompts(cls, options: Json, given: Any, items: Sequence[tuple[int, str]] = ()) -> Self:
-        prompts = [given] if isinstance(given, str) or isinstance(given[0], int | float) else given
+    def of_prompts(cls, options: Json, given: Any, media_items: Sequence[tuple[int, str]] = ()) -> Self:
+        """`given` is a text, a list of token ids, or a batch of either."""
+        is_single = isinstance(given, str) or isinstance(given[0], int | float)
+        prompts = [given] if is_single else given
         if not isinstance(prompts, list):
             raise invalid("the prompt is not a text, token ids or a list of them")
-        if len(prompts) > limits.PROMPTS or len(prompts) * len(items) > limits.MEDIA_ITEMS:
-            raise limits.too_large("prompts or media items")
+        if len(prompts) > MAX_PROMPTS or len(prompts) * len(media_items) > MAX_MEDIA_ITEMS:
+            raise too_large("prompts or media items")
         if all(isinstance(each, str) and each for each in prompts):
-            if sum(map(len, prompts)) > limits.CHARACTERS:
-                raise limits.too_large("characters")
-            return cls(options, texts=prompts, items=items)
-        return cls(options, ids=list(map(as_ids, prompts)), items=items)
+            if sum(map(len, prompts)) > MAX_CHARACTERS:
+                raise too_large("characters")
+            return cls(options, texts=prompts, media_items=media_items)
+        return cls(options, ids=[as_ids(each) for each in prompts], media_items=media_items)
 
     @classmethod
     def of_chat(cls, body: Json) -> Self:
+        # With disaggregated prefill, a request may carry the ids that the prefill engine computed. vLLM then uses
+        # them, untruncated, unless it needs the messages for an echo or for their media.
         ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
-        if ids and not body.get("echo") and not (body.get("messages") and cls(body).has_media()):
-            return cls(body | {"truncate_prompt_tokens": None}, ids=[as_ids(ids)])
+        if ids and not body.get("echo"):
+            has_media = body.get("messages") and cls(body).has_media()
+            if not has_media:
+                return cls(body | {"truncate_prompt_tokens": None}, ids=[as_ids(ids)])
         if not body["messages"] or not isinstance(body["messages"], list):
             raise invalid("there are no messages")
         return cls(body)
 
     def __post_init__(self) -> None:
-        for name in map(self.options.get, ("model", "cache_salt")):
-            if name is not None and not (isinstance(name, str) and len(name) <= limits.NAME_CHARACTERS):
+        for field in ("model", "cache_salt"):
+            value = self.options.get(field)
+            if value is not None and not (isinstance(value, str) and len(value) <= MAX_NAME_CHARACTERS):
                 raise invalid("the model or the cache salt is not a short text")
 
     @property
@@ -55,112 +80,151 @@ class Query:
         return not (self.texts or self.ids)
 
     def has_media(self) -> bool:
-        contents = (message.get("content") for message in self.options["messages"]) if self.is_chat else ()
-        count = sum(media.is_media(part) for each in contents if isinstance(each, list) for part in each)
-        if count > limits.MEDIA_ITEMS:
-            raise limits.too_large("media items")
-        return bool(self.items or count)
-
-    def prompt(self, source: TokenSource, sequences: Sequence[Tokens], exact: bool = True) -> Prompt:
-        options = self.options
-        # The engine computes the whole prompt again when it must report on each of its tokens.
-        echoed = options.get("echo") and (self.is_chat or options.get("logprobs") is not None)
-        reads_cache = not echoed and options.get("prompt_logprobs") is None
-        if (length := max(sum(map(len, sequences)), 1)) > limits.TOKENS:
-            raise limits.too_large("tokens")
-        output = options.get("max_completion_tokens") or options.get("max_tokens")
-        model, salt = options.get("model"), options.get("cache_salt") or None
-        return Prompt(
-            source,
-            sequences,
-            length,
-            model,
-            salt,
-            reads_cache,
-            exact,
-            output if type(output) is int and output < limits.TOKENS else 0,
-        )
+        """Raises TokenizeError if there are too many items."""
+        count = 0
+        if self.is_chat:
+            for message in self.options["messages"]:
+                content = message.get("content")
+                if isinstance(content, list):
+                    count += sum(map(media.is_media, content))
+        if count > MAX_MEDIA_ITEMS:
+            raise too_large("media items")
+        return bool(self.media_items or count)
 
     def given(self, context: int | None) -> Prompt:
-        return self.prompt(
-            "given", [self._with_items(self.truncated(ids, context)) for ids in self.ids], not self.items
-        )
+        """Use the token ids that the request itself gives."""
+        sequences = [self._insert_media(self._truncate(ids, context)) for ids in self.ids]
+        return self.prompt("given", sequences, exact=not self.media_items)
 
-    def tokenized(self, model: ChatTokenizer, context: int | None) -> Prompt:
-        has_media, texts = self.has_media(), self.texts or [model.chat_text(self.options)]
-        encoded = (self._encoded(model.encoder, text, has_media) for text in texts)
-        sequences = limits.collect(self._finished(model.encoder, ids, context) for ids in encoded)
-        return self.prompt("local", sequences, not has_media)
+    def tokenized(self, tokenizer: ChatTokenizer, context: int | None) -> Prompt:
+        """Tokenize the texts, or the rendered chat, in this process."""
+        has_media = self.has_media()
+        texts = self.texts or [tokenizer.chat_text(self.options)]
+        sequences = collect_within_limit(self._encode(tokenizer.encoder, text, has_media, context) for text in texts)
+        return self.prompt("local", sequences, exact=not has_media)
 
     def approximated(self) -> Prompt:
-        """Four bytes for a token. A conversation's next turn begins with the same bytes, and that is all we need."""
-        texts = self.texts or [self._transcript()]
-        raws = [text.encode("utf-8", "surrogatepass") for text in texts]
-        sequences = [self._with_items(np.frombuffer(raw, np.uint32, len(raw) // 4)) for raw in raws]
+        """Treat every four bytes of text as a token.
+
+        These ids match no KV event. They serve routing history, since a conversation's next turn starts with the same
+        bytes.
+        """
+        sequences = []
+        for text in self.texts or [self._transcript()]:
+            raw = text.encode("utf-8", "surrogatepass")
+            ids = np.frombuffer(raw, np.uint32, len(raw) // 4)
+            sequences.append(self._insert_media(ids))
         return self.prompt("approximate", sequences, exact=False)
 
-    def truncated(self, ids: Tokens, context: int | None, reserved: int = 0) -> Tokens:
+    def prompt(self, source: TokenSource, sequences: Sequence[Tokens], exact: bool = True) -> Prompt:
+        """Combine token ids from any source with the request's fields that matter for routing."""
         options = self.options
-        limit = options.get("truncate_prompt_tokens")
-        if limit is not None and (limit := int(limit)) < 0:
-            # One token is left for any output that is asked for. To a completion, null means the default amount.
-            output = options.get("max_completion_tokens") or options.get("max_tokens", 0)
-            limit = context and context - (bool(output) if self.is_chat else output != 0)
-        if limit is None or len(ids) <= (limit := max(limit - reserved, 0)):
-            return ids
-        return ids[:limit] if options.get("truncation_side") == "right" else ids[len(ids) - limit :]
+        length = max(sum(map(len, sequences)), 1)
+        if length > MAX_TOKENS:
+            raise too_large("tokens")
+        # The engine skips its prefix cache when it must return logprobs for the prompt's tokens.
+        echoes_logprobs = options.get("echo") and (self.is_chat or options.get("logprobs") is not None)
+        reads_cache = not echoes_logprobs and options.get("prompt_logprobs") is None
+        max_output = options.get("max_completion_tokens") or options.get("max_tokens")
+        if type(max_output) is not int or max_output >= MAX_TOKENS:
+            max_output = 0
+        model = options.get("model")
+        salt = options.get("cache_salt") or None
+        return Prompt(source, sequences, length, model, salt, reads_cache, exact, max_output)
 
-    def _encoded(self, encoder: Encoder, text: str, has_media: bool) -> Tokens:
+    def _encode(self, encoder: Encoder, text: str, has_media: bool, context: int | None) -> Tokens:
+        """The final ids of one prompt, with special tokens, truncation and media placeholders."""
         salt = self.options.get("cache_salt")
-        if not (has_media and self.is_chat):
-            return encoder.encode(text, salt)
-        # A template that drops the items must not make different ones look equal.
-        pieces = (text if media.MARK in text else media.marked(self.options["messages"]) + text).split(media.MARK)
-        return np.concatenate(
-            limits.collect(media.stand_in(p) if n % 2 else encoder.encode(p, salt) for n, p in enumerate(pieces))
-        )
+        if has_media and self.is_chat:
+            ids = np.concatenate(collect_within_limit(self._encode_around_media(encoder, text, salt)))
+        else:
+            ids = encoder.encode(text, salt)
 
-    def _finished(self, encoder: Encoder, ids: Tokens, context: int | None) -> Tokens:
-        special = self.options.get("add_special_tokens", not self.is_chat)
-        if special and (added := len(encoder.before) + len(encoder.after)):
-            # The tokenizer truncates around its special tokens. Given a side, the engine truncates afterwards.
+        special_tokens = len(encoder.special_before) + len(encoder.special_after)
+        if special_tokens and self.options.get("add_special_tokens", not self.is_chat):
+            # By default the engine lets its tokenizer truncate, which keeps the special tokens. If the request names
+            # a side, the engine truncates afterwards instead, and may cut them off.
             if self.options.get("truncation_side") is None:
-                ids = self.truncated(ids, context, added)
-            ids = np.concatenate([encoder.before, ids, encoder.after])
-        return self._with_items(self.truncated(ids, context))
+                ids = self._truncate(ids, context, reserved=special_tokens)
+            ids = np.concatenate([encoder.special_before, ids, encoder.special_after])
+        return self._insert_media(self._truncate(ids, context))
 
-    def _with_items(self, ids: Tokens) -> Tokens:
-        for position, digest in sorted(self.items, reverse=True):
-            ids = np.insert(ids, position, media.stand_in(digest)[:16])  # The given ids already have its length.
+    def _encode_around_media(self, encoder: Encoder, text: str, salt: str | None) -> Iterator[Tokens]:
+        if media.MARKER not in text:
+            # The template dropped the items. Requests with different items must still get different ids.
+            text = media.placeholder_text(self.options["messages"]) + text
+        # Markers come in pairs around a digest, so the pieces alternate between text and digests.
+        for number, piece in enumerate(text.split(media.MARKER)):
+            yield media.placeholder_ids(piece) if number % 2 else encoder.encode(piece, salt)
+
+    def _truncate(self, ids: Tokens, context: int | None, reserved: int = 0) -> Tokens:
+        """Apply `truncate_prompt_tokens`, leaving room for `reserved` more tokens."""
+        limit = self._truncation_limit(context)
+        if limit is None:
+            return ids
+        limit = max(limit - reserved, 0)
+        if len(ids) <= limit:
+            return ids
+        if self.options.get("truncation_side") == "right":
+            return ids[:limit]
+        return ids[len(ids) - limit :]
+
+    def _truncation_limit(self, context: int | None) -> int | None:
+        requested = self.options.get("truncate_prompt_tokens")
+        if requested is None:
+            return None
+        if int(requested) >= 0:
+            return int(requested)
+        # A negative limit means the context length, less one token if the request asks for any output.
+        if not context:
+            return context
+        max_output = self.options.get("max_completion_tokens") or self.options.get("max_tokens", 0)
+        # In a completion, a `max_tokens` of null asks for the default amount.
+        asks_for_output = bool(max_output) if self.is_chat else max_output != 0
+        return context - 1 if asks_for_output else context
+
+    def _insert_media(self, ids: Tokens) -> Tokens:
+        # Inserting from the end keeps the earlier positions valid.
+        for position, digest in sorted(self.media_items, reverse=True):
+            ids = np.insert(ids, position, media.placeholder_ids(digest)[:_SHORT_PLACEHOLDER_TOKENS])
         return ids
 
     def _transcript(self) -> str:
-        options = self.options
-        lines = [json.dumps([options.get(key) for key in ("tools", "documents", "chat_template_kwargs")])]
-        for message in options["messages"]:
+        """A chat as text, made without a template. Adding a message only appends to it."""
+        lines = [json.dumps([self.options.get(key) for key in ("tools", "documents", "chat_template_kwargs")])]
+        for message in self.options["messages"]:
             content = message.get("content")
             parts = [content] if isinstance(content, str) else content or []
-            texts = [
-                p if isinstance(p, str) else media.digest(p) if media.is_media(p) else p.get("text") or ""
-                for p in parts
-            ]
-            lines += [message["role"], *texts, json.dumps(message.get("tool_calls"))]
+            lines.append(message["role"])
+            lines.extend(map(_transcript_line, parts))
+            lines.append(json.dumps(message.get("tool_calls")))
         return "\n".join(lines)
 
 
+def _transcript_line(content_part: str | Json) -> str:
+    if isinstance(content_part, str):
+        return content_part
+    if media.is_media(content_part):
+        return media.digest(content_part)
+    return content_part.get("text") or ""
+
+
 def as_ids(values: Any) -> Tokens:
+    """Convert a JSON list of token ids to an array."""
     if not isinstance(values, list) or not values:
         raise invalid("a prompt is empty, or texts and token ids are mixed")
     try:
         ids = np.frombuffer(array("I", values), np.uint32)
-    except TypeError:  # An engine's validation also takes 12.0 and "12".
-        ids = np.frombuffer(array("I", map(_whole, values)), np.uint32)
-    if ids.max() >= media.FIRST_STAND_IN:
+    except TypeError:
+        # An engine's validation also accepts 12.0 and "12".
+        ids = np.frombuffer(array("I", map(_whole_number, values)), np.uint32)
+    if ids.max() >= media.FIRST_PLACEHOLDER_ID:
         raise invalid("a token id is out of range")
     return ids
 
 
-def _whole(value: Any) -> int:
-    if not (number := float(value)).is_integer():
+def _whole_number(value: Any) -> int:
+    number = float(value)
+    if not number.is_integer():
         raise ValueError("a token id is not a whole number")
     return int(number)

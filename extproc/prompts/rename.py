@@ -1,7 +1,16 @@
-"""Finds the `model` of a request body, and changes it and no other byte: order and spacing can matter to the cache."""
+"""Finds the `model` of a request body, and replaces it.
+
+This runs on the event loop, for bodies of any size, so it does not parse and serialize them. That takes about five
+times as long for a list of token ids, and over fifteen times for some other bodies. It finds the bytes of the value
+instead, and leaves every other byte alone. There are three ways to find them, each tried if the one before fails:
+
+1. msgspec skips over the body without building its values. This works for standard JSON.
+2. Engines also accept a BOM, NaN, Infinity and lone surrogates. msgspec runs again on a copy in which those are
+   replaced by standard JSON of the same length, so that positions in the copy are positions in the body.
+3. The body may be only the start of an upload. Its top-level fields are read one at a time until `model` is found.
+"""
 
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Callable
@@ -9,76 +18,113 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from extproc.prompts import limits
+from extproc.prompts.errors import MAX_JSON_VALUES, MAX_NAME_CHARACTERS
 
-_QUICK_BODY, _QUICK_SCAN = 2**22, 2**14  # The search runs on the event loop.
-# Engines also take a BOM, NaN and lone surrogates. Each gives way to strict JSON of the same length.
-_MASKS = {b"\xef\xbb\xbf": b"   ", b"NaN": b"100", b"Infinity": b"10000000", b"\\ud": b"\\u0", b"\\uD": b"\\u0"}
-_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
-_PUNCTUATION = re.compile(r"(?:\xef\xbb\xbf)?\s*[{,:]\s*")
+# `model_of` runs for every request that is routed on load, so it reads less of a body than `rename` does.
+_QUICK_BODY_BYTES = 2**22
+_QUICK_SCAN_BYTES = 2**14
+
+_STANDARD_REPLACEMENTS = {
+    b"\xef\xbb\xbf": b"   ",
+    b"NaN": b"100",
+    b"Infinity": b"10000000",
+    b"\\ud": b"\\u0",
+    b"\\uD": b"\\u0",
+}
+# Both patterns allow a BOM.
+_OBJECT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+_SEPARATOR = re.compile(r"(?:\xef\xbb\xbf)?\s*[{,:]\s*")
 
 
 class _Body(msgspec.Struct):
     model: msgspec.Raw
 
 
-_STRICT, _LENIENT = msgspec.json.Decoder(_Body), json.JSONDecoder()
+_STRICT_DECODER = msgspec.json.Decoder(_Body)
+_LENIENT_DECODER = json.JSONDecoder()
 
 
 def rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
-    """The same object if the name stays. The body may be cut short. Raises LookupError if it shows no model."""
-    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # Engines also take UTF-16 and UTF-32.
-        try:
-            plain = body.decode(encoding).encode()
-        except UnicodeError as error:
-            raise LookupError("model") from error
-        renamed = _rename(plain, new_name)
-        return body if renamed is plain else renamed.decode().encode(encoding)
-    return _rename(body, new_name)
+    """The body with its model renamed, or the same object if the name stays.
 
-
-def _rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
-    old, start, end = _model(body, limits.JSON_VALUES)
-    return body if (new := new_name(old)) == old else body[:start] + json.dumps(new).encode() + body[end:]
+    The body may be truncated. A renamed body is always in UTF-8. Raises LookupError if no model is found.
+    """
+    utf8 = _as_utf8(body)
+    # A value takes at least a byte, so a scan of this many bytes stays within the limit on values.
+    old, start, end = _find_model(utf8, scan_bytes=MAX_JSON_VALUES)
+    new = new_name(old)
+    if new == old:
+        return body
+    return utf8[:start] + json.dumps(new).encode() + utf8[end:]
 
 
 def model_of(body: bytes) -> str | None:
-    """For a body that is not otherwise read. In a huge or damaged one, only the beginning is searched."""
+    """The model of a body that is not tokenized. In a huge or malformed body, only the beginning is searched."""
+    if len(body) > _QUICK_BODY_BYTES:
+        body = body[:_QUICK_SCAN_BYTES]
     try:
-        name, _, _ = _model(body if len(body) <= _QUICK_BODY else body[:_QUICK_SCAN], _QUICK_SCAN)
+        name, _, _ = _find_model(body, _QUICK_SCAN_BYTES)
     except LookupError:
         return None
-    return name if len(name) <= limits.NAME_CHARACTERS else None
+    return name if len(name) <= MAX_NAME_CHARACTERS else None
 
 
-def _model(body: bytes, scan_bytes: int) -> tuple[str, int, int]:
+def _as_utf8(body: bytes) -> bytes:
+    """Engines also accept UTF-16 and UTF-32, which they detect from the body as we do here."""
+    encoding = json.detect_encoding(body)
+    if encoding.startswith("utf-8"):
+        return body
     try:
-        start, end = _find(body, scan_bytes)
+        return body.decode(encoding).encode()
+    except UnicodeError as error:
+        raise LookupError("model") from error
+
+
+def _find_model(body: bytes, scan_bytes: int) -> tuple[str, int, int]:
+    """The model's name, and the start and end of its JSON string in the body."""
+    try:
+        start, end = _find_span(body, scan_bytes)
         return msgspec.json.decode(body[start:end], type=str), start, end
     except (ValueError, RecursionError) as error:
         raise LookupError("model") from error
 
 
-def _find(body: bytes, scan_bytes: int) -> tuple[int, int]:
+def _find_span(body: bytes, scan_bytes: int) -> tuple[int, int]:
     try:
-        return _span(body)
+        return _span_in_standard_json(body)
     except ValueError as error:
-        if isinstance(error, msgspec.ValidationError) or not _OPENING.match(body):
+        # Searching further is of no use in valid JSON that has no model, or in a body that is not a JSON object.
+        if isinstance(error, msgspec.ValidationError) or not _OBJECT_START.match(body):
             raise
     with contextlib.suppress(ValueError):
-        return _span(functools.reduce(lambda masked, pair: masked.replace(*pair), _MASKS.items(), body))
-    # It may be cut short. In Latin-1 each byte is a character, so positions agree.
-    text, end, previous, is_value = body[:scan_bytes].decode("latin-1"), 0, None, False
-    while mark := _PUNCTUATION.match(text, end):
-        item, end = _LENIENT.raw_decode(text, mark.end())
+        return _span_in_standard_json(_standardized(body))
+    return _span_in_truncated_json(body[:scan_bytes])
+
+
+def _span_in_standard_json(body: bytes) -> tuple[int, int]:
+    value = _STRICT_DECODER.decode(body).model
+    # The value is a view into the body, so its address gives its position. A search could find the same text elsewhere.
+    start = np.frombuffer(value, np.uint8).ctypes.data - np.frombuffer(body, np.uint8).ctypes.data
+    return start, start + len(value)
+
+
+def _standardized(body: bytes) -> bytes:
+    for lenient, standard in _STANDARD_REPLACEMENTS.items():
+        body = body.replace(lenient, standard)
+    return body
+
+
+def _span_in_truncated_json(body: bytes) -> tuple[int, int]:
+    # In Latin-1 each byte is one character, so positions in the text are positions in the body.
+    text = body.decode("latin-1")
+    end = 0
+    previous = None
+    is_value = False  # Keys and values alternate.
+    while separator := _SEPARATOR.match(text, end):
+        start = separator.end()
+        item, end = _LENIENT_DECODER.raw_decode(text, start)
         if is_value and previous == "model":
-            return mark.end(), end
-        previous, is_value = item, not is_value
+            return start, end
+        previous = item
+        is_value = not is_value
     raise ValueError("there is no model")
-
-
-def _span(body: bytes) -> tuple[int, int]:
-    raw = _STRICT.decode(body).model
-    # `raw` is a view into the body, so its address tells where the value is, whatever else looks like it.
-    start = np.frombuffer(raw, np.uint8).ctypes.data - np.frombuffer(body, np.uint8).ctypes.data
-    return start, start + len(raw)

@@ -1,4 +1,9 @@
-"""A chat template, rendered in a Jinja environment set up as the engine's is. One differing byte misses the cache."""
+"""Renders a chat template in a Jinja environment that is set up like the one in transformers.
+
+The output must equal the engine's byte for byte. Some templates take time that grows with the square of the number of
+messages, and a Python thread cannot be stopped from outside. So we insert a check of the CPU time into every loop and
+macro when the template is compiled.
+"""
 
 import json
 import re
@@ -14,89 +19,115 @@ import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
 
-from extproc.prompts import limits
 from extproc.prompts.content_format import wants_parts
-from extproc.prompts.errors import LoadError, TokenizeError
+from extproc.prompts.errors import MAX_CHARACTERS, MAX_RENDER_SECONDS, LoadError, TokenizeError, too_large
 
+# The CPU time that one rendering may take. A caller that renders on the event loop sets it lower.
+render_seconds = ContextVar("render_seconds", default=MAX_RENDER_SECONDS)
+
+_SECONDS_BEFORE_FIRST_CHECK = 0.001
+_PIECES_PER_CHECK = 256
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_UNMETERED_SECONDS = 0.001
-render_seconds = ContextVar("render_seconds", default=limits.RENDER_SECONDS)
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
 
 
 class ChatTemplate:
+    """A compiled chat template, and the facts about it that decide how vLLM prepares its messages."""
+
     def __init__(self, text: str, now: Callable[[], datetime] = datetime.now) -> None:
+        """`now` is the clock for templates that print the date. Raises LoadError."""
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
-        environment.filters.update(tojson=_to_json, _spend=_Budget.spend)
-        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: now().strftime(form))
+        environment.filters.update(tojson=_to_json, _check_time=_Budget.check_time)
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: now().strftime(form))
         try:
-            self.wants_parts = wants_parts(environment.parse(text))
-            self._template = environment.from_string(_metered(environment.parse(text)).set_environment(environment))
+            tree = environment.parse(text)
+            self.wants_parts = wants_parts(tree)
+            _insert_time_checks(tree)
+            tree.set_environment(environment)
+            self._template = environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
-        self.knows_developer = '"developer"' in text or "'developer'" in text
-        turns = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
-        try:
-            # The engine's probe runs in a plainer environment: no clock, and no generation tag.
-            self.render({"messages": turns, "add_generation_prompt": False, "strftime_now": jinja2.Undefined()})
-            self.refuses_late_system = bool(re.search(r"\{%[-+]?\s*generation\b", text))
-        except TokenizeError:
-            self.refuses_late_system = True
+        self.knows_developer_role = '"developer"' in text or "'developer'" in text
+        self.refuses_late_system = self._refuses_late_system(text)
 
     def render(self, variables: dict[str, Any]) -> str:
+        """Raises TokenizeError."""
         try:
             budget = _Budget()
             return budget.join(self._template.generate(variables, _budget=budget))
         except TokenizeError:
             raise
         except Exception as error:
-            # Only the kind of error: a template's own message may quote the prompt.
+            # A template's own message may quote the prompt, so only the type of the error is reported.
             raise TokenizeError("template-error", f"the chat template raised {type(error).__name__}") from error
+
+    def _refuses_late_system(self, text: str) -> bool:
+        """Repeat vLLM's test of whether the template accepts a system message in the middle of a conversation.
+
+        vLLM runs the test without `strftime_now` and the generation tag, so a template that uses either one fails it.
+        """
+        messages = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
+        try:
+            self.render({"messages": messages, "add_generation_prompt": False, "strftime_now": jinja2.Undefined()})
+        except TokenizeError:
+            return True
+        return bool(_GENERATION_TAG.search(text))
 
 
 class _Budget:
-    """Some templates take time with the square of the messages, and a thread cannot be stopped from outside."""
+    """Limits the CPU time and the output of one rendering.
+
+    CPU time is the fair measure on a busy machine, but reading it is a system call. It cannot pass faster than wall
+    time, so it is read only when the wall clock says that the budget might be spent. Most renderings never read it.
+    """
 
     def __init__(self) -> None:
-        self._look_at, self._spent_at = time.monotonic() + _UNMETERED_SECONDS, 0.0
+        self._next_check = time.monotonic() + _SECONDS_BEFORE_FIRST_CHECK
+        self._cpu_deadline: float | None = None
 
     def join(self, pieces: Iterable[str]) -> str:
-        taken, size = [], 0
+        collected = []
+        characters = 0
         for piece in pieces:
-            taken.append(piece)
-            if (size := size + len(piece)) > limits.CHARACTERS:
-                raise limits.too_large("characters")
-            if not len(taken) % 256:
-                self.spend()
-        return "".join(taken)
+            collected.append(piece)
+            characters += len(piece)
+            if characters > MAX_CHARACTERS:
+                raise too_large("characters")
+            if not len(collected) % _PIECES_PER_CHECK:
+                self.check_time()
+        return "".join(collected)
 
-    def spend(self) -> None:
-        # The CPU clock is the fair one on a busy machine, but reading it is a system call, which most renders skip.
-        if (now := time.monotonic()) < self._look_at:
+    def check_time(self) -> None:
+        now = time.monotonic()
+        if now < self._next_check:
             return
-        self._spent_at = self._spent_at or time.thread_time() + render_seconds.get()
-        if (left := self._spent_at - time.thread_time()) <= 0:
+        if self._cpu_deadline is None:
+            self._cpu_deadline = time.thread_time() + render_seconds.get()
+        remaining = self._cpu_deadline - time.thread_time()
+        if remaining <= 0:
             raise TokenizeError("template-limit", "the chat template takes too long")
-        self._look_at = now + left
+        self._next_check = now + remaining
 
 
-def _metered(template: nodes.Template) -> Any:
-    """Every turn of a loop, and every call of a macro, first looks at the budget."""
-    for node in list(template.find_all((nodes.For, nodes.Macro))):
-        spend = nodes.Filter(nodes.Name("_budget", "load"), "_spend", [], [], None, None)
-        node.body.insert(0, nodes.ExprStmt(spend).set_lineno(node.lineno))  # type: ignore[attr-defined]
-    return template
+def _insert_time_checks(tree: nodes.Template) -> None:
+    """Start the body of every loop and macro with the statement `_budget | _check_time`."""
+    for node in list(tree.find_all((nodes.For, nodes.Macro))):
+        check = nodes.Filter(nodes.Name("_budget", "load"), "_check_time", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))  # type: ignore[attr-defined]
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with a faster way to read the keys of a dict."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` would otherwise raise and catch an AttributeError each time, a third of a render's cost.
+        # For `message.role`, Jinja would raise and catch an AttributeError first, which is a third of rendering time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
 
 class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks assistant text for training. It changes nothing in the output."""
+    """Accepts `{% generation %}`, which marks the assistant's text for training and does not change the output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -114,10 +145,14 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
+    """The `tojson` filter of transformers. Jinja's own would sort keys and escape HTML."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    # With an indent it runs in Python, and both its time and its output grow with the depth.
-    return encoder.encode(value) if indent is None else context["_budget"].join(encoder.iterencode(value))
+    if indent is None:
+        return encoder.encode(value)
+    # With an indent the encoder runs in Python, and its time and output grow with nesting, so the budget applies.
+    budget: _Budget = context["_budget"]
+    return budget.join(encoder.iterencode(value))
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

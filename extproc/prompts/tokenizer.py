@@ -1,63 +1,70 @@
-"""Everything of a model that turns requests into ids: its tokenizer and chat templates. Loaded once, then read-only."""
+"""`ChatTokenizer`, which holds everything of one model that is needed to tokenize its requests."""
 
 import copy
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 from extproc.prompts import chat
-from extproc.prompts.effective import effective_spec
+from extproc.prompts.effective import ModelFiles, effective_spec, spec_as_written
 from extproc.prompts.encoder import Encoder
-from extproc.prompts.errors import LoadError, TokenizeError
+from extproc.prompts.errors import TokenizeError
 from extproc.prompts.template import ChatTemplate
-from extproc.tokenization.files import ModelFiles
 
 
 class ChatTokenizer:
+    """A model's encoder and chat templates. It does not change once built, so threads may share it.
+
+    `extproc.tokenization.files.load_tokenizer` builds one from a folder or a hub repository.
+    """
+
     def __init__(
         self,
-        name: str,
-        chat_template: str | None = None,
+        files: ModelFiles,
         template_kwargs: Mapping[str, Any] | None = None,
         now: Callable[[], datetime] = datetime.now,
     ) -> None:
-        """`name` is a folder or a hub repository, and `chat_template` the text of one to use in place of its own."""
-        self.name = name
-        files = ModelFiles(name)
-        try:
-            spec = effective_spec(files)
-            self.encoder = Encoder(spec)
-            self._rebuilt = any(spec.get(key) != files.tokenizer.get(key) for key in ("normalizer", "pre_tokenizer"))
-            texts = {"default": chat_template} if chat_template is not None else files.templates()
-            self._variables = {**files.special_tokens(), **(template_kwargs or {})}
-        except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
-            raise LoadError(f"the tokenizer of {name} cannot be built: {error!r}") from error
-        self._templates = {kind: ChatTemplate(text, now) for kind, text in texts.items()}
+        """`template_kwargs` are default template variables, and `now` is the clock for templates that print dates."""
+        self.name = files.name
+        spec = effective_spec(files)
+        self.encoder = Encoder(spec)
+        self.differs_from_file = any(
+            spec.get(key) != files.tokenizer.get(key) for key in ("normalizer", "pre_tokenizer")
+        )
+        self._default_variables = {**files.special_tokens, **(template_kwargs or {})}
+        self._templates = {name: ChatTemplate(text, now) for name, text in files.templates.items()}
         self.has_template = bool(self._templates)
 
-        # vLLM probes the template in the same two ways, to decide how it converts Anthropic's requests.
+        # vLLM tests the template for these two things, to decide how it converts requests of Anthropic's API.
         self.refuses_late_system = any(template.refuses_late_system for template in self._templates.values())
-        none, *others = (self._with_effort(effort) for effort in ("none", "low", "medium", "high", "xhigh", "max"))
-        self.least_effort = "low" if none is None or none in others else "none"
+        self.lowest_effort = self._find_lowest_effort()
 
-    def as_written(self) -> "ChatTokenizer | None":
-        """The same model with its tokenizer.json taken as it is, if that is a different tokenizer."""
-        if not self._rebuilt:
-            return None
+    def as_written(self, tokenizer_json: dict[str, Any]) -> Self:
+        """A copy that encodes with this tokenizer.json as it is written, which is what transformers 4 does."""
         other = copy.copy(self)
-        other.encoder = Encoder(ModelFiles(self.name).tokenizer | {"truncation": None, "padding": None})
-        other._rebuilt = False
+        other.encoder = Encoder(spec_as_written(tokenizer_json))
+        other.differs_from_file = False
         return other
 
     def chat_text(self, body: chat.Json) -> str:
-        order = ("tool_use", "default") if body.get("tools") is not None else ("processor", "default")
-        if not (template := next((self._templates[kind] for kind in order if kind in self._templates), None)):
+        """The prompt of a chat request. Raises TokenizeError."""
+        preferred = "tool_use" if body.get("tools") is not None else "processor"
+        template = self._templates.get(preferred) or self._templates.get("default")
+        if template is None:
             raise TokenizeError("no-template", f"{self.name} has no chat template")
         if body.get("chat_template") is not None:
             raise TokenizeError("request-template", "a template sent by a client is never run")
-        return chat.render(body, template, self._variables)
+        return chat.render(body, template, self._default_variables)
 
-    def _with_effort(self, effort: str) -> str | None:
+    def _find_lowest_effort(self) -> str:
+        """The `reasoning_effort` that disables thinking: "none" if the template treats it specially, or else "low"."""
+        without_thinking = self._sample_prompt("none")
+        with_thinking = [self._sample_prompt(effort) for effort in ("low", "medium", "high", "xhigh", "max")]
+        if without_thinking is None or without_thinking in with_thinking:
+            return "low"
+        return "none"
+
+    def _sample_prompt(self, effort: str) -> str | None:
         try:
             return self.chat_text({"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort})
         except TokenizeError:
