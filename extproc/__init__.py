@@ -1,6 +1,8 @@
 """kvpick: a cache-aware Endpoint Picker for the Kubernetes Gateway API Inference Extension.
 
-The names below are the whole public library. They load on first use, so that the command starts quickly.
+The names in `__all__` are the whole public library. They are imported on first use, so that the command starts quickly.
+
+To read the code, start at `picker`, which takes one request from its body to an endpoint. `app` builds and runs it.
 """
 
 import importlib
@@ -16,4 +18,5 @@ __all__ = ["LoadError", "PrefixIndex", "TokenizeError", "Tokenized", "Tokenizer"
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("extproc.prompts.errors" if "Error" in name else "extproc.library"), name)
+    module = "extproc.prompts.errors" if name.endswith("Error") else "extproc.library"
+    return getattr(importlib.import_module(module), name)

@@ -11,38 +11,48 @@ from extproc.index.prefix_index import Index
 from extproc.prompts import apis, media
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import as_ids
-from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.scheduling.pool import Pool
+from extproc.tokenization.files import load_tokenizer
 from extproc.types import EndpointSpec, Prompt
-
-_PATHS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
 
 
 @dataclass(frozen=True, slots=True)
 class Tokenized:
-    prompts: list[list[int]]  # One for each prompt of a batch. With media, only the ids before the first item.
+    """A request's token ids, and the two fields that also decide which cached blocks it can use."""
+
+    prompts: list[list[int]]  # The ids of each prompt of a batch. With media, they end before the first item.
     model: str | None
     salt: str | None
 
 
 class Tokenizer:
-    """Gives the ids that vLLM would compute. Threads may share one."""
+    """Gives the token ids that vLLM would compute for a request body. Threads may share one."""
 
     def __init__(
         self, model: str, *, chat_template: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        """`model` is a hub name or a folder, and `chat_template` a template's text. Raises LoadError."""
-        self._model = ChatTokenizer(model, chat_template, chat_template_kwargs)
+        """`model` is a hub name or a folder, and `chat_template` is a template's text. Raises LoadError."""
+        self._tokenizer = load_tokenizer(model, chat_template, chat_template_kwargs)
 
     def tokenize(self, body: Mapping[str, Any] | bytes | str, path: str | None = None) -> Tokenized:
         """Raises TokenizeError. Without `path`, a body with `messages` is a chat and one with `prompt` a completion."""
         parsed = dict(body) if isinstance(body, Mapping) else apis.parse(body)
-        if not (api := apis.find_api(path or next((known for key, known in _PATHS.items() if key in parsed), ""))):
+        api = apis.find_api(path or _guess_path(parsed))
+        if api is None:
             raise TokenizeError("other-path", "give the path of an API that has a prompt, such as /v1/responses")
-        query = api.read(parsed, self._model)
+        query = api.read(parsed, self._tokenizer)
         with apis.well_formed():
-            prompt = query.given(None) if query.ids else query.tokenized(self._model, None)
-        return Tokenized([media.known_ids(ids).tolist() for ids in prompt.sequences], prompt.model, prompt.salt)
+            prompt = query.given(context=None) if query.ids else query.tokenized(self._tokenizer, context=None)
+        prompts = [media.known_ids(ids).tolist() for ids in prompt.sequences]
+        return Tokenized(prompts, prompt.model, prompt.salt)
+
+
+def _guess_path(body: Mapping[str, Any]) -> str:
+    if "messages" in body:
+        return "/v1/chat/completions"
+    if "prompt" in body:
+        return "/v1/completions"
+    return ""
 
 
 class PrefixIndex:

@@ -1,1 +1,14 @@
-"""Tokenization."""
+"""Gets the token ids of each request, from the best source that works at the moment.
+
+`extproc.prompts` computes token ids and does no I/O. This package adds everything that does: files, threads, deadlines
+and calls to the engines.
+
+    service   `TokenizerService`, the entry point, which tries each source of ids in turn.
+    sources   `TokenizerState`, and the record of which source each API is using and why.
+    files     Reads a model's tokenizer files from a folder or the Hugging Face hub.
+    loader    Loads the tokenizer of the model that the engines report, when --tokenizer is not set.
+    remote    Asks an engine to tokenize a request.
+    verifier  Compares our ids with an engine's, and switches an API to remote tokenizing if they differ.
+
+A new source of ids goes in `TokenizerService._tokenize`. A new API goes in `extproc.prompts.apis`.
+"""

@@ -1,62 +1,127 @@
-"""A model's tokenizer files, from a folder or from the hub. Only data is read: a repository's code is never run."""
+"""Loads a tokenizer from a folder or from the Hugging Face hub.
+
+Only data files are read, and a repository's code is never run. These functions block, so call them on a thread.
+"""
 
 import contextlib
 import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from extproc.prompts.effective import ModelFiles
 from extproc.prompts.errors import LoadError
+from extproc.prompts.tokenizer import ChatTokenizer
 
-_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+_DOWNLOADED_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 ]
 
 
-class ModelFiles:
+def load_tokenizer(
+    name: str,
+    chat_template: str | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+    now: Callable[[], datetime] = datetime.now,
+) -> ChatTokenizer:
+    """`name` is a folder or a hub repository, and `chat_template` is text to use instead of its own templates.
+
+    Raises LoadError.
+    """
+    try:
+        return ChatTokenizer(read_model_files(name, chat_template), template_kwargs, now)
+    except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
+        raise LoadError(f"the tokenizer of {name} cannot be built: {error!r}") from error
+
+
+def load_as_written(tokenizer: ChatTokenizer) -> ChatTokenizer | None:
+    """The same model with its tokenizer.json used as written, or None if that would change nothing.
+
+    Engines on transformers 4 need this. It is rare and the parsed file is large, so the file is read again.
+    """
+    if not tokenizer.differs_from_file:
+        return None
+    return tokenizer.as_written(_ModelFolder(tokenizer.name).tokenizer_json())
+
+
+def read_model_files(name: str, chat_template: str | None = None) -> ModelFiles:
+    folder = _ModelFolder(name)
+    tokenizer = folder.tokenizer_json()
+    tokenizer_config = folder.json("tokenizer_config.json")
+    config = folder.json("config.json")
+    templates = folder.templates(tokenizer_config) if chat_template is None else {"default": chat_template}
+    special_tokens = folder.special_tokens(tokenizer_config, config)
+    return ModelFiles(name, tokenizer, tokenizer_config, config, special_tokens, templates)
+
+
+class _ModelFolder:
+    """A model's folder, in any of the layouts that releases of transformers have written."""
+
     def __init__(self, name: str) -> None:
-        self.name = name
-        self._folder = _folder(name)
-        self.tokenizer = self._json("tokenizer.json")
-        if not self.tokenizer:
-            raise LoadError(f"{name} has no tokenizer.json")
-        self.settings = self._json("tokenizer_config.json")
-        self.config = self._json("config.json")
+        self._name = name
+        self._path = _find_folder(name)
 
-    def special_tokens(self) -> dict[str, str]:
-        """`bos_token` and its like, which templates use."""
-        named = self.settings
-        if "added_tokens_decoder" not in named:  # The older layout keeps them in a file of their own.
-            named = named | self._json("special_tokens_map.json")
-        if self.config.get("model_type") == "gpt2":  # Its first releases leave them to the tokenizer class.
-            named = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | named
-        if isinstance(extra := named.get("extra_special_tokens"), dict):
-            named = named | extra
-        tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        return {key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)}
-
-    def templates(self) -> dict[str, str]:
-        """Chat templates by name: `default`, `tool_use`, and `processor` for a multimodal model's own."""
-        paths = {path.stem: path for path in self._folder.glob("additional_chat_templates/*.jinja")}
-        paths["default"] = self._folder / "chat_template.jinja"
-        found = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
-        inline = self.settings.get("chat_template")
-        if not found and inline:
-            found = {"default": inline} if isinstance(inline, str) else {t["name"]: t["template"] for t in inline}
-        if isinstance(text := self._json("chat_template.json").get("chat_template"), str):
-            found["processor"] = text
-        return found
-
-    def _json(self, name: str) -> dict[str, Any]:
+    def json(self, filename: str) -> dict[str, Any]:
+        """The parsed file, which is empty if the file does not exist."""
         try:
-            return dict(json.loads((self._folder / name).read_bytes()))
+            return dict(json.loads((self._path / filename).read_bytes()))
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, TypeError) as error:
-            raise LoadError(f"cannot read {name} of {self.name}: {error}") from error
+            raise LoadError(f"cannot read {filename} of {self._name}: {error}") from error
+
+    def tokenizer_json(self) -> dict[str, Any]:
+        tokenizer = self.json("tokenizer.json")
+        if not tokenizer:
+            raise LoadError(f"{self._name} has no tokenizer.json")
+        return tokenizer
+
+    def special_tokens(self, tokenizer_config: dict[str, Any], config: dict[str, Any]) -> dict[str, str]:
+        fields = tokenizer_config
+        if "added_tokens_decoder" not in fields:
+            # The older layout keeps special tokens in a file of their own.
+            fields = fields | self.json("special_tokens_map.json")
+        if config.get("model_type") == "gpt2":
+            # The first GPT-2 repositories name none, and rely on the defaults of the tokenizer class.
+            fields = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | fields
+        if isinstance(fields.get("extra_special_tokens"), dict):
+            fields = fields | fields["extra_special_tokens"]
+
+        tokens = {}
+        for key, value in fields.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                tokens[key] = text
+        return tokens
+
+    def templates(self, tokenizer_config: dict[str, Any]) -> dict[str, str]:
+        paths = {path.stem: path for path in self._path.glob("additional_chat_templates/*.jinja")}
+        paths["default"] = self._path / "chat_template.jinja"
+        templates = {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
+
+        # The older layout keeps one template, or a list of named ones, in tokenizer_config.json.
+        inline = tokenizer_config.get("chat_template")
+        if inline and not templates:
+            if isinstance(inline, str):
+                templates = {"default": inline}
+            else:
+                templates = {each["name"]: each["template"] for each in inline}
+
+        # The processor of a multimodal model may have a template of its own.
+        processor_template = self.json("chat_template.json").get("chat_template")
+        if isinstance(processor_template, str):
+            templates["processor"] = processor_template
+        return templates
 
 
-def _folder(name: str) -> Path:
+def _find_folder(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -64,17 +129,24 @@ def _folder(name: str) -> Path:
         return path.parent
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise LoadError(f"there is no folder {name} here")
+    return _download(name)
 
+
+def _download(name: str) -> Path:
+    # The hub client is slow to import, and a model in a folder does not need it.
     import huggingface_hub.errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES))
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_DOWNLOADED_FILES))
     except huggingface_hub.errors.GatedRepoError as error:
         raise LoadError(f"{name} is a gated repository; set HF_TOKEN to a token that may read it") from error
-    except Exception as error:  # The hub client raises many kinds, from several libraries.
-        with contextlib.suppress(Exception):  # It keeps no earlier copy in use when the hub fails to list a new one.
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+    except Exception as error:  # The hub client raises errors of many types, from several libraries.
+        # For some failures of the hub, the client does not fall back to an earlier download by itself.
+        with contextlib.suppress(Exception):
+            cached = huggingface_hub.snapshot_download(name, allow_patterns=_DOWNLOADED_FILES, local_files_only=True)
+            return Path(cached)
+        message = str(error).strip()
+        cause = message.splitlines()[0] if message else type(error).__name__
         raise LoadError(f"{name} is no folder, and the hub did not give it ({cause})") from error

@@ -1,117 +1,165 @@
-"""Tokenizing by an engine: its render routes, which are the serving path itself, or else its /tokenize."""
+"""Asks an engine to tokenize a request.
+
+vLLM's render routes, such as /v1/chat/completions/render, are tried first, because they run the same code as serving
+does. /tokenize is the second choice. It exists on more engines, but takes fewer fields and only one prompt at a time.
+"""
 
 import asyncio
 import itertools
 import json
+import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from extproc.engines.client import EngineClient, EngineError
-from extproc.fleet import Fleet
+from cachetools import TTLCache
+
+from extproc.load.outliers import OutlierDetector
 from extproc.prompts import apis, chat
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import Query, as_ids
-from extproc.types import Endpoint, Tokens
+from extproc.scheduling.pool import Pool
+from extproc.types import Endpoint, EngineError, Tokens
 
-_TOKENIZE = "/tokenize"
-_MOST_CALLS = 16  # /tokenize takes one prompt of a batch at a time.
-_MOST_CANDIDATES = 16  # Where no engine tokenizes, every request would look through the whole pool.
-_ABSENT_SECONDS = 30.0
-_FAILURES_TO_OPEN, _OPEN_SECONDS = 3, 5.0
+_TOKENIZE_PATH = "/tokenize"
+_MAX_TOKENIZE_CALLS = 16
+# Without this bound, every request would search the whole pool when no engine tokenizes.
+_MAX_CANDIDATES = 16
+_UNUSABLE_ROUTE_SECONDS = 30.0
+_FAILURES_BEFORE_PAUSE = 3
+_PAUSE_SECONDS = 5.0
 _NO_ROUTE = "The engines do not tokenize on request; vLLM does with --enable-scale-out."
-_NO_KEY = "The engines refuse our API key; set --engine-api-key-file."
+_KEY_REFUSED = "The engines refuse our API key; set --engine-api-key-file."
+
+
+class JsonClient(Protocol):
+    """What this module needs of an HTTP client for the engines."""
+
+    async def json(self, endpoint: Endpoint, path: str, body: bytes) -> Any:
+        """POST the body and return the parsed reply. Raises EngineError."""
 
 
 class RemoteTokenizer:
-    def __init__(self, fleet: Fleet, client: EngineClient, only: Endpoint | None = None) -> None:
-        self._fleet, self._client, self._only = fleet, client, only
+    """Spreads tokenizing over the pool's engines in round-robin order.
+
+    A request waits for the answer, so calls that are likely to fail are not made. A route that an engine lacks, or
+    for which it refuses our key, is skipped on that engine for a while. A few errors or timeouts in a row pause all
+    calls, like a circuit breaker.
+    """
+
+    def __init__(self, pool: Pool, outliers: OutlierDetector, client: JsonClient, only: Endpoint | None = None) -> None:
+        """With `only`, every call goes to that endpoint."""
+        self._pool = pool
+        self._outliers = outliers
+        self._client = client
+        self._only = only
         self._turns = itertools.count()
-        self._absent: dict[tuple[str, str], float] = {}  # Addresses and paths not worth trying, and until when.
-        self._failures = 0
-        self._open_until = 0.0
-        self.trouble: str | None = None
+        # The keys are pairs of address and path.
+        self._unusable_routes: TTLCache[tuple[str, str], bool] = TTLCache(math.inf, _UNUSABLE_ROUTE_SECONDS)
+        self._consecutive_failures = 0
+        self._paused_until = 0.0
+        self.unavailable_reason: str | None = None  # Why the engines cannot tokenize. The next success clears it.
 
     async def tokenize(
         self, api: apis.Api, query: Query, body: bytes, deadline: float | None = None
     ) -> Sequence[Tokens]:
-        endpoint, causes = self._only or self._endpoint(api, query), []
-        if time.monotonic() < self._open_until:
+        """The ids of each prompt of the request. `deadline` is on the event loop's clock. Raises TokenizeError."""
+        endpoint = self._only or self._choose_endpoint(api, query)
+        if time.monotonic() < self._paused_until:
             raise TokenizeError("engine-unavailable", "the engines have failed to tokenize lately")
-        for path in self._paths(api, endpoint):
+
+        statuses = []
+        for path in self._usable_paths(api, endpoint):
             try:
-                asking = self._tokenize(endpoint, query) if path == _TOKENIZE else self._render(endpoint, path, body)
                 async with asyncio.timeout_at(deadline):
-                    ids = await asking
+                    if path == _TOKENIZE_PATH:
+                        sequences = await self._call_tokenize(endpoint, query)
+                    else:
+                        sequences = await self._call_render(endpoint, path, body)
             except EngineError as error:
-                causes.append(self._judge(error, path, endpoint, query))
+                self._raise_unless_route_is_unusable(error, endpoint, query)
+                self._unusable_routes[endpoint.address, path] = True
+                statuses.append(error.status)
             except TimeoutError as error:
-                self._failed("The engines tokenize too slowly.")
+                self._record_failure("The engines tokenize too slowly.")
                 raise TokenizeError("deadline", "the engine did not tokenize in time") from error
             else:
-                self._failures, self.trouble = 0, None
-                return ids
-        self.trouble = _NO_KEY if _NO_KEY in causes else _NO_ROUTE if causes else self.trouble or _NO_ROUTE
-        raise TokenizeError("engine-unavailable", self.trouble)
+                self._consecutive_failures = 0
+                self.unavailable_reason = None
+                return sequences
 
-    def _paths(self, api: apis.Api, endpoint: Endpoint) -> list[str]:
-        now, paths = time.monotonic(), filter(None, (api.render_path, _TOKENIZE))
-        return [path for path in paths if self._absent.get((endpoint.address, path), 0) <= now]
+        # If every route was skipped, the reason from the last attempt still stands.
+        if statuses or not self.unavailable_reason:
+            self.unavailable_reason = _KEY_REFUSED if 401 in statuses else _NO_ROUTE
+        raise TokenizeError("engine-unavailable", self.unavailable_reason)
 
-    def _endpoint(self, api: apis.Api, query: Query) -> Endpoint:
-        pool, model = self._fleet.pool, query.options.get("model")
-        slots = self._fleet.failures.usable(pool.within(None))
+    def _choose_endpoint(self, api: apis.Api, query: Query) -> Endpoint:
+        """The next endpoint that serves the model and has a usable route, or failing that, the closest to it."""
+        slots = self._outliers.usable(self._pool.within(None))
         if not len(slots):
             raise TokenizeError("engine-unavailable", "the pool is empty")
         turn = next(self._turns)
-        candidates = (pool[slots[(turn + step) % len(slots)]] for step in range(len(slots)))
-        first = None
-        for endpoint in itertools.islice((each for each in candidates if _serves(each, model)), _MOST_CANDIDATES):
-            if self._paths(api, endpoint):
-                return endpoint
-            first = first or endpoint
-        return first or pool[slots[turn % len(slots)]]
+        model = query.options.get("model")
+        in_turn = (self._pool[slots[(turn + step) % len(slots)]] for step in range(len(slots)))
+        serving = (endpoint for endpoint in in_turn if _may_serve(endpoint, model))
 
-    def _judge(self, error: EngineError, path: str, endpoint: Endpoint, query: Query) -> str:
-        """Returns why this path is of no use, or raises if the fault lies with the request or with the engine."""
+        first_serving = None
+        for endpoint in itertools.islice(serving, _MAX_CANDIDATES):
+            if self._usable_paths(api, endpoint):
+                return endpoint
+            first_serving = first_serving or endpoint
+        return first_serving or self._pool[slots[turn % len(slots)]]
+
+    def _usable_paths(self, api: apis.Api, endpoint: Endpoint) -> list[str]:
+        paths = (api.render_path, _TOKENIZE_PATH)
+        return [path for path in paths if path and (endpoint.address, path) not in self._unusable_routes]
+
+    def _raise_unless_route_is_unusable(self, error: EngineError, endpoint: Endpoint, query: Query) -> None:
+        """Raise TokenizeError if the engine or the request is at fault, since another route would fail as well."""
         status = error.status
         if status is None or status == 429 or (status >= 500 and status != 501):
-            self._failed(f"The engines fail to tokenize: {error}.")
+            self._record_failure(f"The engines fail to tokenize: {error}.")
             raise TokenizeError("engine-unavailable", str(error)) from error
-        if status in (400, 413, 422) or (status == 404 and not _serves(endpoint, query.options.get("model"))):
+        # vLLM answers 404 both for an unknown route and for an unknown model.
+        unknown_model = status == 404 and not _may_serve(endpoint, query.options.get("model"))
+        if unknown_model or status in (400, 413, 422):
             raise TokenizeError("engine-refused", str(error)) from error
-        now = time.monotonic()
-        self._absent = {place: until for place, until in self._absent.items() if until > now}
-        self._absent[endpoint.address, path] = now + _ABSENT_SECONDS
-        return _NO_KEY if status == 401 else _NO_ROUTE
 
-    def _failed(self, trouble: str) -> None:
-        self._failures += 1
-        if self._failures >= _FAILURES_TO_OPEN:
-            self._open_until, self.trouble = time.monotonic() + _OPEN_SECONDS, trouble
+    def _record_failure(self, reason: str) -> None:
+        self._consecutive_failures += 1
+        if self._consecutive_failures >= _FAILURES_BEFORE_PAUSE:
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            self.unavailable_reason = reason
 
-    async def _render(self, endpoint: Endpoint, path: str, body: bytes) -> list[Tokens]:
+    async def _call_render(self, endpoint: Endpoint, path: str, body: bytes) -> list[Tokens]:
         reply = await self._client.json(endpoint, path, body)
-        return [_ids(each, "token_ids") for each in (reply if isinstance(reply, list) and reply else [reply])]
+        # The reply for a completion is a list with an entry for each prompt, and for a chat it is one object.
+        entries = reply if isinstance(reply, list) and reply else [reply]
+        return [_ids_in(entry, "token_ids") for entry in entries]
 
-    async def _tokenize(self, endpoint: Endpoint, query: Query) -> list[Tokens]:
+    async def _call_tokenize(self, endpoint: Endpoint, query: Query) -> list[Tokens]:
         options = query.options
-        if len(query.texts) > _MOST_CALLS or options.get("truncate_prompt_tokens") is not None:
+        if len(query.texts) > _MAX_TOKENIZE_CALLS or options.get("truncate_prompt_tokens") is not None:
             raise TokenizeError("engine-refused", "/tokenize neither truncates nor takes a batch")
         common = {"add_special_tokens": options.get("add_special_tokens", not query.is_chat)}
-        common |= {"model": options["model"]} if options.get("model") else {}
+        if options.get("model"):
+            common["model"] = options["model"]
         with apis.well_formed():
             bodies = [{"prompt": text} for text in query.texts] or [chat.for_tokenize_route(options)]
-        replies = [await self._client.json(endpoint, _TOKENIZE, json.dumps(common | each).encode()) for each in bodies]
-        return [_ids(reply, "tokens") for reply in replies]
+        replies = []
+        for body in bodies:
+            replies.append(await self._client.json(endpoint, _TOKENIZE_PATH, json.dumps(common | body).encode()))
+        return [_ids_in(reply, "tokens") for reply in replies]
 
 
-def _serves(endpoint: Endpoint, model: str | None) -> bool:
-    facts = endpoint.facts
-    return not model or not facts.models or model in facts.models or model in facts.adapters
+def _may_serve(endpoint: Endpoint, model: str | None) -> bool:
+    """An engine that has not listed its models is assumed to serve any."""
+    if not model or not endpoint.facts.models:
+        return True
+    return model in endpoint.facts.models or model in endpoint.facts.adapters
 
 
-def _ids(reply: Any, key: str) -> Tokens:
+def _ids_in(reply: Any, key: str) -> Tokens:
     try:
         return as_ids(reply[key])
     except (TypeError, LookupError, OverflowError, TokenizeError) as error:

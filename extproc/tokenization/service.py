@@ -1,13 +1,24 @@
-"""Reads the prompt of any request, within a deadline, and never fails: at worst it gives a length and no keys.
+"""Tokenizes any request within a deadline, and never fails.
 
-Ids come from the first source that works: given in the request, local, an engine, or approximate.
+The token ids come from the first of these sources that works:
+
+    given        The request itself has token ids.
+    local        Our own copy of the model's tokenizer and chat template computes them.
+    engine       An engine computes them, at the cost of an HTTP call.
+    approximate  They are made from the prompt's bytes, and match only routing history.
+    none         There are no ids, only a length guessed from the body's size. The request is routed on load.
+
+The last two are fall-backs, which are counted by their reason.
 """
 
 import asyncio
+import math
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import structlog
@@ -20,8 +31,8 @@ from extproc.prompts.template import render_seconds
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.logs import unquoted
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.sources import Renderer, Sources, TokenizerState
-from extproc.tokenization.threads import pool_size
+from extproc.tokenization.remote import RemoteTokenizer
+from extproc.tokenization.sources import TokenizerState, TokenSources
 from extproc.tokenization.verifier import Verifier
 from extproc.types import Prompt, Request
 
@@ -29,24 +40,38 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 DEADLINE_SECONDS = 2.0
-_SMALL_BODY = 64 * 1024  # About 2 ms of work. Below it, a hand-over to a thread costs more than it spares the loop.
+# An engine must answer this share of the timeout early, so that there is still time to approximate if it does not.
+_SHARE_FOR_APPROXIMATING = 0.1
+# A body of this size takes about 2 ms. For smaller ones, a hand-over to a thread costs the loop more than it saves.
+_MAX_BYTES_ON_THE_LOOP = 64 * 1024
+# A chat template that needs more CPU time than this is stopped, and rendered again on a thread.
 _SECONDS_ON_THE_LOOP = 0.02
+_MAX_THREADS = 64
 
 
 class TokenizerService:
-    def __init__(self, local: TokenizerState, renderer: Renderer | None, metrics: Metrics, checks: Checks) -> None:
-        self._local, self._renderer, self._metrics = local, renderer, metrics
-        self._sources = Sources(local, metrics, checks)
-        self.audit = Verifier(self._sources, renderer, metrics, checks) if renderer else None
-        self._threads = ThreadPoolExecutor(pool_size(), "tokenize")
+    """Chooses each request's source of token ids, and keeps slow work off the event loop.
+
+    Without `remote`, no engine is ever called and there is no verifier. Otherwise the owner must run `verifier.run`.
+    """
+
+    def __init__(self, state: TokenizerState, remote: RemoteTokenizer | None, metrics: Metrics, checks: Checks) -> None:
+        self._state = state
+        self._remote = remote
+        self._metrics = metrics
+        self._sources = TokenSources(state, metrics, checks)
+        self._threads = ThreadPoolExecutor(thread_count(), "tokenize")
+        self.verifier = Verifier(state, self._sources, remote, metrics, checks) if remote else None
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def read(self, request: Request) -> Prompt:
+    async def tokenize(self, request: Request) -> Prompt:
+        """Never raises. At worst the prompt has a guessed length and no token ids."""
         try:
-            if not request.skip_reason and (api := apis.find_api(request.path)):
-                return await self._read(api, request)
+            api = None if request.skip_reason else apis.find_api(request.path)
+            if api:
+                return await self._tokenize(api, request)
             reason = request.skip_reason or "other-path"
         except TokenizeError as error:
             reason = error.reason
@@ -55,64 +80,99 @@ class TokenizerService:
         except Exception as error:
             log.error("tokenizing failed; routing on load", exception=unquoted(error))
             reason = "error"
-        unknown = Prompt("none", (), max(len(request.body) // 4, 1), model_of(request.body), exact=False)
-        return self._fallen_back(request, unknown, reason)
+        guessed_length = max(len(request.body) // 4, 1)
+        prompt = Prompt("none", (), guessed_length, model_of(request.body), exact=False)
+        return self._fall_back(request, prompt, reason)
 
-    def _fallen_back(self, request: Request, prompt: Prompt, reason: str) -> Prompt:
-        if not request.dry_run:
-            self._metrics.fallbacks.labels(reason).inc()
-        prompt.fallback = reason
-        return prompt
+    async def _tokenize(self, api: apis.Api, request: Request) -> Prompt:
+        timeout = min(DEADLINE_SECONDS, request.timeout or DEADLINE_SECONDS)
+        deadline = asyncio.get_running_loop().time() + timeout
+        on_loop = len(request.body) <= _MAX_BYTES_ON_THE_LOOP
 
-    async def _read(self, api: apis.Api, request: Request) -> Prompt:
-        patience = min(DEADLINE_SECONDS, request.timeout or DEADLINE_SECONDS)
-        deadline = asyncio.get_running_loop().time() + patience
-        job, small = partial(self._in_process, api, request.body), len(request.body) <= _SMALL_BODY
-        query, outcome = await self._work(small, deadline, job)
-        if small and isinstance(outcome, TokenizeError) and outcome.reason == "template-limit":
-            query, outcome = await self._work(False, deadline, job)
-        if isinstance(outcome, Prompt):
-            if outcome.source == "local" and api.name not in self._sources.disputed:
-                self._sources.used(api.name, query.is_chat, "local")
-                if self.audit and outcome.exact:
-                    self.audit.offer(api, request.body)
-            return outcome
+        job = partial(self._tokenize_locally, api, request.body)
+        query, result = await self._run(job, deadline, on_loop)
+        if on_loop and isinstance(result, TokenizeError) and result.reason == "template-limit":
+            query, result = await self._run(job, deadline, on_loop=False)
+        if isinstance(result, Prompt):
+            if result.source == "local" and api.name not in self._sources.mismatched_apis:
+                self._sources.record(api.name, query.is_chat, "local")
+                if self.verifier and result.exact:
+                    self.verifier.offer(api, request.body)
+            return result
 
-        # A template can fail on one request and work for the rest. That is no switch of source.
-        switched, reason = outcome is None, outcome.reason if outcome else "no-tokenizer"
-        # An engine's ids for media are the same for any image of one size, so they would make those look equal.
-        if self._renderer and not query.has_media():
+        # A template can fail on one request and work for the rest, so an error is not reported as a switch of source.
+        is_switch = result is None
+        reason = "no-tokenizer" if result is None else result.reason
+        # An engine gives the same ids to all images of one size, which would make different prompts look equal.
+        if self._remote and not query.has_media():
+            remote_deadline = deadline - _SHARE_FOR_APPROXIMATING * timeout
             try:
-                ids = await self._renderer.tokenize(api, query, request.body, deadline - 0.1 * patience)
+                sequences = await self._remote.tokenize(api, query, request.body, remote_deadline)
             except TokenizeError as error:
                 reason = error.reason
+                if is_switch and self._remote.unavailable_reason:
+                    self._sources.record(api.name, query.is_chat, "approximate", self._remote.unavailable_reason)
             else:
-                if switched:
-                    self._sources.used(api.name, query.is_chat, "engine")
-                return query.prompt("engine", ids)
-            if switched and (trouble := self._renderer.trouble):
-                self._sources.used(api.name, query.is_chat, "approximate", trouble)
-        return self._fallen_back(request, await self._work(small, deadline, query.approximated), reason)
+                if is_switch:
+                    self._sources.record(api.name, query.is_chat, "engine")
+                return query.prompt("engine", sequences)
 
-    def _in_process(self, api: apis.Api, body: bytes) -> tuple[Query, Prompt | TokenizeError | None]:
-        local = self._local
-        query = api.read(apis.parse(body), local.model)
+        prompt = await self._run(query.approximated, deadline, on_loop)
+        return self._fall_back(request, prompt, reason)
+
+    def _tokenize_locally(self, api: apis.Api, body: bytes) -> tuple[Query, Prompt | TokenizeError | None]:
+        """Parse the body and try the `given` and `local` sources. This may run on a thread.
+
+        Beside the query it returns the prompt, or an error that another source may not have, or None if no tokenizer
+        may be used. It raises the errors that no source can avoid.
+        """
+        state = self._state
+        query = api.read(apis.parse(body), state.tokenizer)
         if query.ids:
-            return query, query.given(local.context)
-        # For media our own tokens are the best that there are, even while an engine disputes them.
-        model = local.model if query.has_media() else self._sources.model_for(api, query)
+            return query, query.given(state.context)
+        # Requests with media are never sent to an engine, so local ids are the best for them even after a mismatch.
+        tokenizer = state.tokenizer if query.has_media() else self._sources.tokenizer_for(api, query)
+        if tokenizer is None:
+            return query, None
         try:
-            return query, query.tokenized(model, local.context) if model else None
+            return query, query.tokenized(tokenizer, state.context)
         except TokenizeError as error:
             if error.reason in ("invalid-body", "too-large"):
                 raise
             return query, error
 
-    async def _work(self, small: bool, deadline: float, job: Callable[[], T]) -> T:
+    async def _run(self, job: Callable[[], T], deadline: float, on_loop: bool) -> T:
+        """Run the job at once with a short limit on rendering, or else on a thread until the deadline."""
         with apis.well_formed():
-            if small:
+            if on_loop:
                 context = copy_context()
                 context.run(render_seconds.set, _SECONDS_ON_THE_LOOP)
                 return context.run(job)
             async with asyncio.timeout_at(deadline):
                 return await asyncio.get_running_loop().run_in_executor(self._threads, job)
+
+    def _fall_back(self, request: Request, prompt: Prompt, reason: str) -> Prompt:
+        if not request.dry_run:
+            self._metrics.fallbacks.labels(reason).inc()
+        prompt.fallback = reason
+        return prompt
+
+
+def thread_count(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """How many threads may tokenize: the cores that the container may use, less one for the event loop."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable_cores = int(min(cores, _cpu_quota(cgroup)))
+    return max(1, min(usable_cores - 1, _MAX_THREADS))
+
+
+def _cpu_quota(cgroup: Path) -> float:
+    """The container's CPU limit in cores. cgroup v2 has the quota and the period in one file, and v1 in two."""
+    for filenames in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            text = " ".join((cgroup / name).read_text() for name in filenames)
+            quota, period = map(int, text.split())
+        except (OSError, ValueError):
+            continue  # The files belong to the other version, or the quota is "max".
+        if quota > 0:
+            return quota / period
+    return math.inf

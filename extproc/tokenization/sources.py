@@ -1,8 +1,6 @@
-"""Which source of token ids is in use for each API, and why. Every switch is counted, and logged once."""
+"""The state that the service, the loader and the verifier share: the tokenizer, and which source each API is using."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import asyncio
 
 import structlog
 
@@ -11,72 +9,92 @@ from extproc.prompts.query import Query
 from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.types import Tokens, TokenSource
+from extproc.types import TokenSource
 
 log = structlog.get_logger()
 
-
-class Renderer(Protocol):
-    """Tokenizing by an engine."""
-
-    @property
-    def trouble(self) -> str | None:
-        """Why it last could not be used, if that still holds."""
-
-    async def tokenize(self, api: Api, query: Query, body: bytes, deadline: float | None = None) -> Sequence[Tokens]:
-        """Raises TokenizeError. `deadline` is on the event loop's clock."""
-
-
-@dataclass(slots=True)
-class TokenizerState:
-    """What we have for tokenizing in process. It changes as models are found and as engines dispute our ids."""
-
-    model: ChatTokenizer | None = None
-    lack: str = "No engine has named its model yet."  # Why there is no model, and what to do.
-    given_up: bool = False  # For now.
-    context: int | None = None
-
-
-class Sources:
-    def __init__(self, local: TokenizerState, metrics: Metrics, checks: Checks) -> None:
-        self.local, self._metrics, self._checks = local, metrics, checks
-        self.disputed: set[str] = set()
-        self._in_use: dict[tuple[str, bool], TokenSource] = {}  # By API, and whether the requests are chats.
-
-    def model_for(self, api: Api, query: Query) -> ChatTokenizer | None:
-        return None if self._why_not_local(api.name, query.is_chat) else self.local.model
-
-    def used(self, api: str, is_chat: bool, source: TokenSource, trouble: str | None = None) -> None:
-        if source == self._in_use.get((api, is_chat), "local"):
-            return
-        why_not = self._why_not_local(api, is_chat)
-        if source != "local" and not why_not:
-            return  # The cause ended while this request was with an engine.
-        self._in_use[api, is_chat] = source
-        cause = " ".join(filter(None, [why_not, trouble]))
-        self._metrics.switches.labels(source).inc()
-        log.info("token source switched", api=api, to=source, cause=cause or "Local ids are available again.")
-        detail = None if source == "local" else f"{cause} Meanwhile {_MEANWHILE[source]}."
-        self._checks.report("tokenizer", detail, api, only_a_hint=source == "engine")
-
-    def refresh(self) -> None:
-        """Undo switches whose cause has ended, even for an API that gets no more requests."""
-        for api, is_chat in list(self._in_use):
-            if not self._why_not_local(api, is_chat):
-                self.used(api, is_chat, "local")
-
-    def _why_not_local(self, api: str, is_chat: bool) -> str | None:
-        model = self.local.model
-        if model is None:
-            return self.local.lack
-        if api in self.disputed:
-            return "Our token ids differ from the engine's."
-        if is_chat and not model.has_template:
-            return f"{model.name} has no chat template; if the engines use one, give it with --chat-template."
-        return None
-
-
-_MEANWHILE = {
+_EFFECT_OF_SOURCE = {
     "engine": "an engine tokenizes each request, which is exact but slower",
     "approximate": "prompts are matched by their bytes and routing history, which is approximate",
 }
+
+
+class TokenizerState:
+    """The current local tokenizer, or the reason why there is none.
+
+    The tokenizer can be replaced at any time, for example when the engines move to another model. Only the event loop
+    writes to this object. Tokenizing threads read it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: ChatTokenizer | None = None,
+        unavailable_reason: str = "No engine has named its model yet.",
+        context: int | None = None,
+    ) -> None:
+        # This event is set while a tokenizer is loaded, and from a failure to load one until the next attempt.
+        self.settled = asyncio.Event()
+        self.tokenizer = tokenizer
+        self.unavailable_reason = unavailable_reason  # This tells the operator what to do while there is no tokenizer.
+        self.context = context  # The longest context length of any engine, to which a request may ask to be truncated.
+
+    @property
+    def tokenizer(self) -> ChatTokenizer | None:
+        return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: ChatTokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        if tokenizer is None:
+            self.settled.clear()
+        else:
+            self.settled.set()
+
+
+class TokenSources:
+    """Decides whether an API may be tokenized locally, and reports when its source of token ids changes.
+
+    Each switch is counted, logged and shown in the `tokenizer` check once, rather than for every request.
+    """
+
+    def __init__(self, state: TokenizerState, metrics: Metrics, checks: Checks) -> None:
+        self._state = state
+        self._metrics = metrics
+        self._checks = checks
+        self.mismatched_apis: set[str] = set()  # The verifier lists the APIs whose local ids differ from an engine's.
+        # The key is an API's name and whether the request is a chat, since one API may take both chats and texts.
+        self._in_use: dict[tuple[str, bool], TokenSource] = {}
+
+    def tokenizer_for(self, api: Api, query: Query) -> ChatTokenizer | None:
+        """The local tokenizer, or None if it must not be used for this request."""
+        return None if self._why_not_local(api.name, query.is_chat) else self._state.tokenizer
+
+    def record(self, api_name: str, is_chat: bool, source: TokenSource, why_not_remote: str | None = None) -> None:
+        """Note the source that a request used, and report it if it differs from the last one."""
+        if source == self._in_use.get((api_name, is_chat), "local"):
+            return
+        why_not_local = self._why_not_local(api_name, is_chat)
+        if source != "local" and not why_not_local:
+            return  # Local tokenizing became possible while this request was waiting for an engine.
+        self._in_use[api_name, is_chat] = source
+        cause = " ".join(filter(None, [why_not_local, why_not_remote]))
+        self._metrics.switches.labels(source).inc()
+        log.info("token source switched", api=api_name, to=source, cause=cause or "Local ids are available again.")
+        detail = None if source == "local" else f"{cause} Meanwhile {_EFFECT_OF_SOURCE[source]}."
+        self._checks.report("tokenizer", detail, api_name, only_a_hint=source == "engine")
+
+    def refresh(self) -> None:
+        """Switch back to local wherever that is possible again, so that the check clears even if no request comes."""
+        for api_name, is_chat in list(self._in_use):
+            if not self._why_not_local(api_name, is_chat):
+                self.record(api_name, is_chat, "local")
+
+    def _why_not_local(self, api_name: str, is_chat: bool) -> str | None:
+        tokenizer = self._state.tokenizer
+        if tokenizer is None:
+            return self._state.unavailable_reason
+        if api_name in self.mismatched_apis:
+            return "Our token ids differ from the engine's."
+        if is_chat and not tokenizer.has_template:
+            return f"{tokenizer.name} has no chat template; if the engines use one, give it with --chat-template."
+        return None

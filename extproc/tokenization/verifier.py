@@ -1,7 +1,10 @@
-"""Compares our token ids with an engine's, for a sample of requests and off their path.
+"""Compares our token ids with an engine's, in the background.
 
-One difference sets local tokenizing aside for that API. The request that showed it is kept, in memory only, and tried
-again until it agrees: other requests might agree all along and prove nothing.
+Wrong ids cause no error. They only miss the cache, for example when the engines were given a chat template that we were
+not. So each new tokenizer is tested with fixed probes, and after that about one real request a second is sampled.
+
+One mismatch switches that API to remote tokenizing. The request that showed it is kept, in memory only, and compared
+again until it matches. Other requests would prove nothing, since they may have matched all along.
 """
 
 import asyncio
@@ -14,113 +17,149 @@ import numpy as np
 
 from extproc.prompts import apis
 from extproc.prompts.errors import TokenizeError
+from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.sources import Renderer, Sources
+from extproc.tokenization.files import load_as_written
+from extproc.tokenization.remote import RemoteTokenizer
+from extproc.tokenization.sources import TokenizerState, TokenSources
 
 SAMPLE_SECONDS = 1.0
-_LARGEST_SAMPLE = 2**20
-_BYTES_A_SECOND = 50_000  # Tokenizing this much takes a few percent of an engine's API server.
-_DISPUTE_SECONDS = 600.0  # So that one odd request cannot keep the engines tokenizing for ever.
-_AGREEMENTS_NEEDED = 3  # Engines take turns, and during a rollout they may not all have the same template.
-# Runs of spaces before digits are where tokenizer files and engines most often part.
+_MAX_SAMPLE_BYTES = 2**20
+# Tokenizing at this rate takes a few percent of the time of an engine's API server.
+_BYTES_PER_SECOND = 50_000
+# A sample's mismatch expires, so that one odd request cannot keep the engines tokenizing for ever.
+_MISMATCH_SECONDS = 600.0
+# Engines are asked in turn, and during a rollout they may have different templates, so one match is not enough.
+_MATCHES_TO_RECOVER = 3
+
+# Tokenizer files and engines most often differ on runs of spaces before digits, so this text has some.
 PROBE_TEXT = "Pier 3 opens at 07:45.\n\n    12,   345\tGrüße, 東京 it's e\u0301"
-_PROBES = {
-    "/completions": {"prompt": PROBE_TEXT},
-    "/chat/completions": {"messages": [{"role": "user", "content": PROBE_TEXT}]},
-}
+_TEXT_PROBE = {"prompt": PROBE_TEXT}
+_CHAT_PROBE = {"messages": [{"role": "user", "content": PROBE_TEXT}]}
 
 
 @dataclass(slots=True)
-class _Dispute:
+class _Mismatch:
     body: bytes
-    until: float
-    agreements: int = 0
+    expires_at: float
+    consecutive_matches: int = 0
 
 
 class Verifier:
-    def __init__(self, sources: Sources, renderer: Renderer, metrics: Metrics, checks: Checks) -> None:
-        self._sources, self._renderer, self._metrics, self._checks = sources, renderer, metrics, checks
+    """Keeps `TokenSources.mismatched_apis` and the `token-ids` check up to date. No request waits for it."""
+
+    def __init__(
+        self, state: TokenizerState, sources: TokenSources, remote: RemoteTokenizer, metrics: Metrics, checks: Checks
+    ) -> None:
+        self._state = state
+        self._sources = sources
+        self._remote = remote
+        self._metrics = metrics
+        self._checks = checks
         self._samples: dict[apis.Api, bytes] = {}
-        self._disputes: dict[apis.Api, _Dispute] = {}
-        self._probed: object = None
+        self._mismatches: dict[apis.Api, _Mismatch] = {}
+        self._probed_tokenizer: ChatTokenizer | None = None
         checks.report("token-ids", None)
 
     def offer(self, api: apis.Api, body: bytes) -> None:
-        if len(body) <= _LARGEST_SAMPLE:
+        """Offer a locally tokenized request as a sample. Only the latest one of each API is kept."""
+        if len(body) <= _MAX_SAMPLE_BYTES:
             self._samples[api] = body
 
     async def run(self) -> None:
         while True:
             self._sources.refresh()
-            await self._probe()
-            sent = sum(len(dispute.body) for dispute in self._disputes.values())
-            for api, dispute in list(self._disputes.items()):
-                await self._retry(api, dispute)
+            await self._probe_new_tokenizer()
+            sent_bytes = 0
+            for api, mismatch in list(self._mismatches.items()):
+                sent_bytes += len(mismatch.body)
+                await self._recheck(api, mismatch)
             if self._samples:
-                api = next(iter(self._samples))
-                sent += len(self._samples[api])
-                await self._check(api, self._samples.pop(api), _DISPUTE_SECONDS)
-            await asyncio.sleep(SAMPLE_SECONDS + sent / _BYTES_A_SECOND)
+                api = next(iter(self._samples))  # This is the API that has waited longest.
+                body = self._samples.pop(api)
+                sent_bytes += len(body)
+                await self._check(api, body, _MISMATCH_SECONDS)
+            await asyncio.sleep(SAMPLE_SECONDS + sent_bytes / _BYTES_PER_SECOND)
 
-    async def _probe(self) -> None:
-        """Confirm a model as soon as an engine answers, before any request depends on it."""
-        if (model := self._sources.local.model) is self._probed or model is None:
+    async def _probe_new_tokenizer(self) -> None:
+        """Test a tokenizer as soon as an engine answers, without waiting for traffic."""
+        tokenizer = self._state.tokenizer
+        if tokenizer is None or tokenizer is self._probed_tokenizer:
             return
-        probes = [(api, json.dumps(body).encode()) for path, body in _PROBES.items() if (api := apis.find_api(path))]
-        agrees = await self._agrees(*probes[0])
-        if agrees is False and (plain := await asyncio.to_thread(model.as_written)):
-            # Engines on transformers 4 run tokenizer.json as it is.
-            self._sources.local.model = plain
-            if not await self._agrees(*probes[0]):
-                self._sources.local.model = model
-        if agrees is not None:
-            self._probed = self._sources.local.model
-            for api, body in probes:
-                await self._check(api, body, math.inf)
+        text_probe = _probe("/completions", _TEXT_PROBE)
+        chat_probe = _probe("/chat/completions", _CHAT_PROBE)
+        matches = await self._try_compare(*text_probe)
+        if matches is None:
+            return
+        if not matches:
+            # The engine may be on transformers 4, which runs tokenizer.json as written.
+            as_written = await asyncio.to_thread(load_as_written, tokenizer)
+            if as_written:
+                self._state.tokenizer = as_written
+                if not await self._try_compare(*text_probe):
+                    self._state.tokenizer = tokenizer
+        self._probed_tokenizer = self._state.tokenizer
+        # A mismatch on a probe means that the configuration is wrong, so it never expires.
+        await self._check(*text_probe, math.inf)
+        await self._check(*chat_probe, math.inf)
 
-    async def _check(self, api: apis.Api, body: bytes, seconds: float) -> None:
-        if api not in self._disputes and await self._agrees(api, body) is False:
-            self._disputes[api] = _Dispute(body, time.monotonic() + seconds)
-            self._sources.disputed.add(api.name)
+    async def _check(self, api: apis.Api, body: bytes, mismatch_seconds: float) -> None:
+        """Switch the API to remote tokenizing if our ids for this body differ from an engine's."""
+        if api in self._mismatches:
+            return
+        if await self._try_compare(api, body) is False:
+            self._mismatches[api] = _Mismatch(body, time.monotonic() + mismatch_seconds)
+            self._sources.mismatched_apis.add(api.name)
             self._checks.report("token-ids", self._diagnosis(api), api.name)
 
-    async def _retry(self, api: apis.Api, dispute: _Dispute) -> None:
+    async def _recheck(self, api: apis.Api, mismatch: _Mismatch) -> None:
+        """Switch the API back to local tokenizing once the body matches again, or the mismatch has expired."""
         try:
-            agrees = await self._compare(api, dispute.body)
+            matches = await self._compare(api, mismatch.body)
         except TokenizeError as error:
             if error.reason != "engine-refused":
                 return
-            agrees = True  # The request has stopped being valid, so it no longer shows anything.
-        dispute.agreements = dispute.agreements + 1 if agrees else 0
-        if dispute.agreements >= _AGREEMENTS_NEEDED or time.monotonic() > dispute.until:
-            del self._disputes[api]
-            self._sources.disputed.discard(api.name)
+            matches = True  # The engine no longer accepts this request, so it is no longer evidence of a mismatch.
+        mismatch.consecutive_matches = mismatch.consecutive_matches + 1 if matches else 0
+        if mismatch.consecutive_matches >= _MATCHES_TO_RECOVER or time.monotonic() > mismatch.expires_at:
+            del self._mismatches[api]
+            self._sources.mismatched_apis.discard(api.name)
             self._sources.refresh()
             self._checks.report("token-ids", None, api.name)
 
-    async def _agrees(self, api: apis.Api, body: bytes) -> bool | None:
+    async def _try_compare(self, api: apis.Api, body: bytes) -> bool | None:
+        """Like `_compare`, but None if either side gives no ids."""
         try:
             return await self._compare(api, body)
         except TokenizeError:
             return None
 
     async def _compare(self, api: apis.Api, body: bytes) -> bool:
-        local = self._sources.local
-        if (model := local.model) is None:
+        """Whether our ids for this body equal an engine's. Raises TokenizeError if either side gives none."""
+        tokenizer = self._state.tokenizer
+        if tokenizer is None:
             return True
-        query = await asyncio.to_thread(lambda: api.read(apis.parse(body), model))
-        theirs = await self._renderer.tokenize(api, query, body)
-        ours = (await asyncio.to_thread(query.tokenized, model, local.context)).sequences
-        agrees = len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
-        self._metrics.audits.labels("agree" if agrees else "differ").inc()
-        return agrees
+        query = await asyncio.to_thread(lambda: api.read(apis.parse(body), tokenizer))
+        theirs = await self._remote.tokenize(api, query, body)
+        prompt = await asyncio.to_thread(query.tokenized, tokenizer, self._state.context)
+        ours = prompt.sequences
+        matches = len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+        self._metrics.audits.labels("agree" if matches else "differ").inc()
+        return matches
 
     def _diagnosis(self, api: apis.Api) -> str:
-        name = self._sources.local.model and self._sources.local.model.name
-        if "completions" in self._sources.disputed or api.name in ("embeddings", "generate"):
+        """If even plain text mismatches, the tokenizer is wrong. Otherwise the chat template is."""
+        if "completions" in self._sources.mismatched_apis or api.name in ("embeddings", "generate"):
+            name = self._state.tokenizer.name if self._state.tokenizer else None
             return f"The engine tokenizes text differently from {name}. Set --tokenizer to the one it runs."
         return (
             "The engine builds chat prompts differently. Give the picker the engine's --chat-template and template "
             "variables (--chat-template-kwargs), and its time zone."
         )
+
+
+def _probe(path: str, body: object) -> tuple[apis.Api, bytes]:
+    api = apis.find_api(path)
+    assert api
+    return api, json.dumps(body).encode()
