@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,15 @@ from huggingface_hub import hf_hub_download
 
 from extproc.prompts.effective import effective_spec
 from extproc.prompts.encoder import Encoder
-from extproc.tokenization.files import ModelFiles
+from extproc.tokenization.files import read_model_files
 from tests.support import SMOL
 
 LLAMA3 = "HuggingFaceTB/SmolLM3-3B"
-UPPER, LOWER, ENDING = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-LEAD, REST = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+REST = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 O200K = rf"{LEAD}{UPPER}*{LOWER}+{ENDING}?|{LEAD}{UPPER}+{LOWER}*{ENDING}?|"
 O200K += rf"\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{REST}"
 QWEN = rf"{ENDING}|{LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{REST}"
@@ -65,7 +69,7 @@ METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first
 PREPEND = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
 PREFIX_SPACE = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
 CUT = {
-    "gpt-2": lambda: effective_spec(ModelFiles(SMOL)),
+    "gpt-2": lambda: effective_spec(read_model_files(SMOL)),
     "digits": lambda: raw(SMOL),
     "llama-3": lambda: raw(LLAMA3),
     "granite": lambda: raw("ibm-granite/granite-4.0-350m"),
@@ -89,29 +93,49 @@ WHOLE = {
 
 @pytest.mark.parametrize("family", CUT)
 def test_pieces_give_the_ids_of_the_whole(family):
-    encoder, rng = Encoder(CUT[family]()), random.Random(family)
-    assert encoder.cuts
+    encoder = Encoder(CUT[family]())
+    rng = random.Random(family)
+    assert encoder.can_cut
     for _ in range(1500):
         text = "".join(rng.choices(BITS, k=rng.randrange(1, 60)))
-        assert encoder.encode_cut(text, None, rng.choice([0, 1, 9])).tolist() == encoder.encode_whole(text).tolist(), (
-            text
-        )
+        size = rng.choice([0, 1, 9])
+        assert encoder.encode_cut(text, None, size).tolist() == encoder.encode_whole(text).tolist(), text
     long = "".join(rng.choices(BITS, k=20_000))
     assert encoder.encode(long).tolist() == encoder.encode(long).tolist() == encoder.encode_whole(long).tolist()
 
 
 @pytest.mark.parametrize("family", WHOLE)
 def test_a_tokenizer_that_may_join_across_a_cut_is_detected(family):
-    assert not Encoder(WHOLE[family]()).cuts
+    assert not Encoder(WHOLE[family]()).can_cut
 
 
 def test_a_follow_up_encodes_only_its_new_text_and_tenants_share_nothing(smol, monkeypatch):
-    encoder, rng = smol.encoder, random.Random(0)
+    encoder = smol.encoder
+    rng = random.Random(0)
     text = " ".join(rng.choices(["tide", "pier", "fog", "at", "dawn"], k=20_000))
     encoder.encode(text)
-    sizes, whole = [], encoder.encode_whole
+    sizes = []
+    whole = encoder.encode_whole
     monkeypatch.setattr(encoder, "encode_whole", lambda piece: sizes.append(len(piece)) or whole(piece))
     encoder.encode(text + " and then")
     assert sum(sizes) < 5000
     encoder.encode(text, "tenant")
     assert sum(sizes) > len(text)
+
+
+@pytest.mark.parametrize(
+    "words", [["潮", "汐", "码头", "雾", "黎明"] * 20 + ["a b"], ["tide ", "pier ", "fog "]], ids=["zh", "en"]
+)
+def test_the_cache_of_pieces_stays_within_its_bytes_in_any_language(words):
+    """A piece of Chinese has several times the bytes and the tokens of a piece of English."""
+    cache_bytes = 1_000_000
+    encoder = Encoder(raw(SMOL), cache_bytes)
+    rng = random.Random(0)
+    tracemalloc.start()
+    try:
+        for _ in range(20):
+            encoder.encode("".join(rng.choices(words, k=15_000)))
+        retained, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0.8 * cache_bytes < retained <= cache_bytes

@@ -1,13 +1,16 @@
+"""Prompts with media match KV events up to the first item, and routing history from there on."""
+
 import json
 
 import pytest
 
-from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.tokenization.files import load_tokenizer
 from extproc.types import Outcome, Request
 from tests.support import RECORDINGS, SMOL
 from tests.support.fleets import Bench, stored
 
-RULES, QUESTION = "Describe what you are given, briefly. " * 20, "What is in it, and where was it made? " * 20
+RULES = "Describe what you are given, briefly. " * 20
+QUESTION = "What is in it, and where was it made? " * 20
 
 
 def chat(item):
@@ -44,7 +47,8 @@ def request(path, body):
 
 @pytest.fixture(scope="module", params=["string", "parts"])
 def model(request):
-    return ChatTokenizer(SMOL, (RECORDINGS / "templates/parts.jinja").read_text() if request.param == "parts" else None)
+    template = (RECORDINGS / "templates/parts.jinja").read_text() if request.param == "parts" else None
+    return load_tokenizer(SMOL, template)
 
 
 @pytest.mark.parametrize("shape", [chat, audio, responses, messages, generate])

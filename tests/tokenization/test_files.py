@@ -1,0 +1,37 @@
+"""Loading a tokenizer from a folder or the hub."""
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from extproc.prompts.errors import LoadError
+from extproc.tokenization.files import load_as_written, load_tokenizer
+from tests.support import RECORDINGS, SMOL
+
+
+def test_a_copy_from_an_earlier_download_serves_while_the_hub_fails(smol, monkeypatch):
+    def failing(name, local_files_only=False, **more):
+        if not local_files_only:
+            raise OSError("404")
+        return snapshot_download(name, local_files_only=True, **more)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", failing)
+    assert load_tokenizer(SMOL).encoder.encode("tide").tolist() == smol.encoder.encode("tide").tolist()
+    with pytest.raises(LoadError, match=r"the hub did not give it \(404\)"):
+        load_tokenizer("never/downloaded")
+
+
+def test_load_errors_name_their_cause(tmp_path):
+    with pytest.raises(LoadError, match=r"has no tokenizer\.json"):
+        load_tokenizer(str(tmp_path))
+    with pytest.raises(LoadError, match="no folder"):
+        load_tokenizer(str(tmp_path / "absent"))
+    with pytest.raises(LoadError, match="line 2"):
+        load_tokenizer(str(RECORDINGS / "tiny-bos"), "\n{% if %}")
+
+
+def test_the_file_as_written_is_loaded_only_if_it_is_another_tokenizer(smol):
+    text = "a    12\n\n    7"
+    as_written = load_as_written(smol)
+    assert as_written.encoder.encode(text).tolist() != smol.encoder.encode(text).tolist()
+    assert load_as_written(as_written) is None
+    assert load_as_written(load_tokenizer(str(RECORDINGS / "tiny-bos"))) is None
