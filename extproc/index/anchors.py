@@ -1,8 +1,18 @@
-"""Joins blocks with an unknown parent to a prompt in flight.
+"""Works out the parent of an event's blocks when no event announced that parent.
 
-An engine announces its hot system prompt once. If that was before our time, every later block hangs from a parent
-that we never saw. But we routed the prompts that make those blocks, so where an event's tokens continue exactly one
-of their chains, we know the parent's state. Its ancestors must be there too; they are inferred, and go with it.
+An engine announces a block only when it first caches it. A busy system prompt is never evicted, so if it was cached
+before the picker subscribed, the picker never hears of it. Every later event then names a parent hash that is not in
+the block table. Without the parent's chain state the new blocks' keys cannot be computed, so they would all be orphans.
+
+But the picker routed the prompts that produce those blocks, and it knows their chains:
+
+    prompt in flight:   A - B - C - D - E
+    event:                      ? - D - E      (the parent's hash is unknown, and the tokens are those of D and E)
+
+If the event's tokens continue the prompts in flight at exactly one point, the unknown parent is the block at that
+point, here C. It becomes an anchor: it enters the block table as if an event had announced it. Its ancestors, A and B,
+must be on the GPU too. Their engine hashes remain unknown, so their eviction cannot be recognized. They are flagged as
+INFERRED for as long as the anchor itself stays on the GPU.
 """
 
 from collections.abc import Sequence
@@ -15,51 +25,72 @@ from extproc.index.keys import BlockHasher
 from extproc.index.table import Table
 from extproc.types import BlockKeys, Words, keys_of
 
-_MOST_PLACES = 8  # A block that fits in more places than this is too common to tell anything.
-_MOST_KEYS = 2**18
+_MAX_MATCHES = 8  # A block that occurs more often than this in one prompt is too common to identify a parent.
+_MAX_ANCESTORS = 2**18  # Over this total for one endpoint, the oldest anchors lose their ancestors.
 
 
 class Anchors:
-    def __init__(self, slot: int, keyer: BlockHasher, holders: Holders) -> None:
-        self._slot, self._keyer, self._holders = slot, keyer, holders
-        self.ancestors: dict[int, Words] = {}  # By the anchor's name.
-        self._uses = Table(np.uint32)
-        self._total = 0
+    """Finds one endpoint's anchors, and keeps the INFERRED flag of their ancestors in `Holders` up to date."""
+
+    def __init__(self, slot: int, hasher: BlockHasher, holders: Holders) -> None:
+        self._slot = slot
+        self._hasher = hasher
+        self._holders = holders
+        # Maps the keyed engine hash of each anchor to the block keys of its ancestors. The oldest anchor is first.
+        self.ancestors: dict[int, Words] = {}
+        # Anchors can share ancestors, so this table counts the anchors that descend from each block key.
+        self._reference_counts = Table(np.uint32)
+        self._ancestor_total = 0
 
     def find(self, event: BlockStored, prompts: Sequence[BlockKeys]) -> Words | None:
-        """The states of the chain up to and including the event's parent, if only one chain leads to the event."""
-        size, blocks = event.block_size, len(event.hashes) if event.opaque_from is None else event.opaque_from
-        found: dict[bytes, Words] = {}
-        for chain in prompts:
-            if not blocks or chain.block_size != size or len(chain.states) < 2:
+        """Returns the chain states up to and including the event's parent, or None unless exactly one parent fits."""
+        block_size = event.block_size
+        # Only the blocks that depend on tokens alone can be compared with a prompt.
+        block_count = len(event.hashes) if event.opaque_from is None else event.opaque_from
+        if not block_count:
+            return None
+        candidates: dict[bytes, Words] = {}  # Keyed by the parent's state, so prompts that share it count once.
+        for prompt in prompts:
+            if prompt.block_size != block_size or len(prompt.states) < 2:
                 continue
-            onward = self._keyer.step(chain.states[:-1], event.tokens[:size])
-            places = np.flatnonzero((onward == chain.states[1:]).all(axis=1))
-            if len(places) > _MOST_PLACES:
+            # Try the event's first block after every block of the prompt. It fits where it gives the next state.
+            next_states = self._hasher.step(prompt.states[:-1], event.tokens[:block_size])
+            matches = np.flatnonzero((next_states == prompt.states[1:]).all(axis=1))
+            if len(matches) > _MAX_MATCHES:
                 return None
-            for place in places.tolist():
-                rest = chain.states[place + 1 : place + 1 + blocks]
-                parent = chain.states[place].tobytes()
-                if np.array_equal(self._keyer.extend(parent, event.tokens[: len(rest) * size], size), rest):
-                    found[parent] = chain.states[: place + 1]
-        # A block that events have named cannot be this parent, which they have not.
-        unnamed = [each for each in found.values() if not self._holders.flags(keys_of(each[-1:]), self._slot)[0] & GPU]
-        return unnamed[0] if len(unnamed) == 1 else None
+            for parent_index in matches.tolist():
+                # The event's other blocks must fit too, as far as the prompt goes. Any beyond that are generated text.
+                parent_state = prompt.states[parent_index].tobytes()
+                expected = prompt.states[parent_index + 1 : parent_index + 1 + block_count]
+                actual = self._hasher.extend(parent_state, event.tokens[: len(expected) * block_size], block_size)
+                if np.array_equal(actual, expected):
+                    candidates[parent_state] = prompt.states[: parent_index + 1]
+        # A block that events already report on the GPU has another engine hash, so it cannot be this parent.
+        unreported = [states for states in candidates.values() if not self._ends_on_gpu(states)]
+        return unreported[0] if len(unreported) == 1 else None
 
-    def add(self, name: int, ancestors: Words) -> None:
-        self.drop([name])
-        self.ancestors[name] = ancestors
-        self._count(ancestors, 1)
-        while self._total > _MOST_KEYS:
-            self.drop([next(iter(self.ancestors))])
+    def add(self, keyed_hash: int, ancestors: Words) -> None:
+        """Record an anchor, with the block keys of its ancestors."""
+        self.drop([keyed_hash])
+        self.ancestors[keyed_hash] = ancestors
+        self._count_references(ancestors, 1)
+        while self._ancestor_total > _MAX_ANCESTORS:
+            oldest = next(iter(self.ancestors))
+            self.drop([oldest])
 
-    def drop(self, names: Sequence[int]) -> None:
-        for name in self.ancestors.keys() & names:
-            self._count(self.ancestors.pop(name), -1)
+    def drop(self, keyed_hashes: Sequence[int]) -> None:
+        """Forget those of the given blocks that are anchors, and the ancestors that no other anchor shares."""
+        for keyed_hash in self.ancestors.keys() & keyed_hashes:
+            self._count_references(self.ancestors.pop(keyed_hash), -1)
 
-    def _count(self, keys: Words, change: int) -> None:
-        self._total += change * len(keys)
-        places, before = self._uses.read(keys)
+    def _ends_on_gpu(self, states: Words) -> bool:
+        return bool(self._holders.flags(keys_of(states[-1:]), self._slot)[0] & GPU)
+
+    def _count_references(self, keys: Words, change: int) -> None:
+        """Add 1 or -1 to each key's count. A key has the INFERRED flag while its count is above zero."""
+        self._ancestor_total += change * len(keys)
+        positions, before = self._reference_counts.read(keys)
         after = (before.astype(np.int64) + change).astype(np.uint32)
-        self._uses.write(keys, places, after, after > 0)
-        self._holders.assign(keys[(before == 0) | (after == 0)], self._slot, INFERRED, INFERRED if change > 0 else 0)
+        self._reference_counts.write(keys, positions, after, keep=after > 0)
+        flag_changes = (before == 0) | (after == 0)
+        self._holders.assign(keys[flag_changes], self._slot, INFERRED, INFERRED if change > 0 else 0)

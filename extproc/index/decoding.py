@@ -1,140 +1,319 @@
-"""KV events, from an engine's msgpack to plain values.
+"""Decodes a batch of KV events from an engine's msgpack.
 
-Engines send each event as a map or as a tagged array, and add fields from one release to the next. One pool can hold
-several releases, so every message is read on its own and unknown fields and tags are passed over.
+A batch is an array that starts with a timestamp and a list of events. Engines send each event either as a map or as an
+array that starts with its type, and they add fields from one release to the next. One pool can mix releases, so every
+event is read on its own, and unknown fields and event types are ignored.
+
+The module has three sections, after `decode` itself:
+
+1. Reading one event. All knowledge of vLLM's and SGLang's formats is here.
+2. Resizing events. Many small events are merged and very long ones are split, to suit the event loop.
+3. Unpacking msgpack in bounded steps, so that a huge message cannot stall the process.
 """
 
+import contextlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
-from extproc.index.events import AllBlocksCleared, Batch, BlockRemoved, BlockStored, EventsLost, Tier
-from extproc.index.runs import Runs
-from extproc.index.unpacking import MAX_ITEMS, TooLargeError, unpack
-
-_STORED_FIELDS = (
-    *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium", "lora_name"),
-    *("extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
+from extproc.index.events import (
+    STEP_BLOCKS,
+    AllBlocksCleared,
+    Batch,
+    BlockEvent,
+    BlockRemoved,
+    BlockStored,
+    EventsLost,
+    Tier,
 )
-_REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
-# Sliding-window and state-space groups skip blocks, so they say nothing about a whole prefix.
-_DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
-_LOW_64 = 2**64 - 1
-_from_bytes, _GPU = int.from_bytes, Tier.GPU  # Each is slow to look up, and is needed for every block.
-# Each of these is far more than one step of an engine brings.
+from extproc.types import Tokens
+
+# A payload of up to this size is quick to decode, whatever it holds.
+SMALL_BYTES = 32 * 2**10
+
+# A batch over any of these limits is treated as lost. Each limit is far above what one engine step produces.
 MAX_BATCH_BYTES = 8 * 2**20
-MAX_BATCH_BLOCKS = MAX_ITEMS  # Also of events, since an engine may send one for each block.
-MAX_BATCH_RUNS = 2**14
-_ARRAYS = (list, map)  # A large one is a `map`.
+MAX_BATCH_BLOCKS = 2**17  # This also limits the number of events, since an engine may send one for each block.
+MAX_BATCH_RUNS = 2**14  # A run is a sequence of events that can be merged into one.
+
+# Reading a value of the wrong shape raises one of these.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+# `_unpack` returns a small msgpack array as a list, and a large one as a lazy `map`.
+_ARRAYS = (list, map)
+
+
+class _TooLargeError(Exception):
+    """The batch is over one of the limits."""
 
 
 def decode(payload: bytes) -> Batch:
-    """Never raises: what cannot be read is counted in `errors`, and the rest of the batch is kept."""
+    """Decode one batch. This never raises: undecodable events are counted in `errors`, and the others are kept."""
     try:
         if len(payload) > MAX_BATCH_BYTES:
-            raise TooLargeError
-        stamp, items = islice(unpack(payload), 2)
+            raise _TooLargeError
+        stamp, items = islice(_unpack(payload), 2)
         if not isinstance(items, _ARRAYS):
             raise TypeError("the events are not a list")
-        return _batch(float(stamp), items)
-    except TooLargeError:
+        return _read_batch(float(stamp), items)
+    except _TooLargeError:
         return Batch(None, [EventsLost()], errors=1)
     except _MALFORMED:
         return Batch(None, [], errors=1)
 
 
-def _batch(stamp: float, items: Iterable[Any]) -> Batch:
-    batch, runs, blocks = Batch(stamp, []), Runs(), 0
-    for number, item in enumerate(items, 1):
+def _read_batch(stamp: float, items: Iterable[Any]) -> Batch:
+    batch = Batch(stamp, [])
+    merger = _EventMerger()
+    block_count = 0
+    for event_count, item in enumerate(items, 1):
         try:
-            event = _event(item)
+            event = _read_event(item)
         except _MALFORMED:
             event = None
             batch.errors += 1
         if isinstance(event, AllBlocksCleared):
-            batch.events, runs = [event], Runs()  # What came before no longer matters, and a clear reads a whole table.
+            # A clear makes all earlier events irrelevant. That includes earlier clears, which are slow to apply.
+            batch.events = [event]
+            merger = _EventMerger()
         elif event is not None:
-            count, blocks = runs.add(event), blocks + len(event.hashes)
-            if count > MAX_BATCH_RUNS or blocks > MAX_BATCH_BLOCKS:
-                raise TooLargeError
-        if number > MAX_BATCH_BLOCKS:
-            raise TooLargeError
-    batch.events += runs.pieces()
+            merger.add(event)
+            block_count += len(event.hashes)
+            if len(merger.runs) > MAX_BATCH_RUNS or block_count > MAX_BATCH_BLOCKS:
+                raise _TooLargeError
+        if event_count > MAX_BATCH_BLOCKS:
+            raise _TooLargeError
+    batch.events += merger.events()
     return batch
 
 
-def _event(item: Any) -> BlockStored | BlockRemoved | AllBlocksCleared | None:
+# Section 1: reading one event.
+
+# The order of the fields in an event that is sent as an array.
+_STORED_FIELDS = (
+    "type",
+    "block_hashes",
+    "parent_block_hash",
+    "token_ids",
+    "block_size",
+    "lora_id",
+    "medium",
+    "lora_name",
+    "extra_keys",
+    "group_idx",
+    "kv_cache_spec_kind",
+    "kv_cache_spec_sliding_window",
+)
+_REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
+# A dense cache group keeps every block of a prompt. Sliding-window and state-space groups are sparse: they skip blocks,
+# so their events say nothing about a whole prefix.
+_DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_LOW_64_BITS = 2**64 - 1
+# These two attributes are needed for every block, and a module global is quicker to look up.
+_int_from_bytes = int.from_bytes
+_GPU = Tier.GPU
+
+
+def _read_event(item: Any) -> BlockEvent | AllBlocksCleared | None:
+    """Returns None for an event that is of no use to the index."""
     if isinstance(item, _ARRAYS):
-        fields = list(islice(item, len(_STORED_FIELDS)))
-        item = dict(zip(_STORED_FIELDS if fields[0] == "BlockStored" else _REMOVED_FIELDS, fields, strict=False))
+        values = list(islice(item, len(_STORED_FIELDS)))
+        fields = _STORED_FIELDS if values[0] == "BlockStored" else _REMOVED_FIELDS
+        item = dict(zip(fields, values, strict=False))
     match item["type"]:
         case "BlockRemoved":
-            return BlockRemoved(
-                _hashes(item["block_hashes"]), _tier(item.get("medium")), int(item.get("group_idx") or 0)
-            )
+            hashes = _read_hashes(item["block_hashes"])
+            return BlockRemoved(hashes, _read_tier(item.get("medium")), int(item.get("group_idx") or 0))
         case "BlockStored":
-            return _stored(item)
+            return _read_stored(item)
         case "AllBlocksCleared":
             return AllBlocksCleared()
     return None
 
 
-def _stored(item: dict[str, Any]) -> BlockStored | None:
-    hashes = _hashes(item["block_hashes"])
+def _read_stored(item: dict[str, Any]) -> BlockStored | None:
+    hashes = _read_hashes(item["block_hashes"])
     if not hashes or item.get("kv_cache_spec_kind") not in _DENSE_KINDS:
         return None
-    ids = item.get("token_ids") or ()
-    # With speculative decoding, SGLang pairs each token with the next.
-    if ids and (not isinstance(ids, list) or isinstance(ids[0], list)):
-        ids = (pair[0] for pair in ids)
-    tokens = np.frombuffer(array("I", ids), np.uint32)
+    tokens = _read_tokens(item.get("token_ids") or ())
     block_size = int(item.get("block_size") or 0)
     if len(tokens) and len(tokens) != len(hashes) * block_size:
         if item.get("group_idx") is not None and item.get("kv_cache_spec_kind") is None:
-            return None  # A sparse group, from a release that does not name the kind.
+            return None  # This is a sparse group, from a release that does not name the kind of a group.
         raise ValueError("the tokens do not fill the blocks")
-    parent = item.get("parent_block_hash")
-    event = BlockStored(
-        hashes,
-        None if parent is None else _hashes([parent])[0],
-        tokens,
-        block_size,
-        _tier(item.get("medium")),
-        int(item.get("group_idx") or 0),
-    )
-    if name := item.get("lora_name"):
-        event.adapter = str(name)
+    parent_hash = item.get("parent_block_hash")
+    parent = None if parent_hash is None else _read_hashes([parent_hash])[0]
+    tier = _read_tier(item.get("medium"))
+    group = int(item.get("group_idx") or 0)
+    event = BlockStored(hashes, parent, tokens, block_size, tier, group)
+
+    lora_name = item.get("lora_name")
+    if lora_name:
+        event.adapter = str(lora_name)
     elif item.get("lora_id"):
-        event.adapter = f"\0{item['lora_id']}"  # Known by number only, so no request can match it.
-    event.salt = str(salt) if (salt := item.get("cache_salt")) else None  # SGLang's place for it.
-    _read_extra_keys(event, item.get("extra_keys") or (), named_adapter=bool(name))
+        # The adapter is known only by number, so it gets a name that no request uses.
+        event.adapter = f"\0{item['lora_id']}"
+    # SGLang sends the salt in a field of its own. vLLM puts it in `extra_keys`.
+    if salt := item.get("cache_salt"):
+        event.salt = str(salt)
+    _read_extra_keys(event, item.get("extra_keys") or (), has_lora_name=bool(lora_name))
     return event
 
 
-def _read_extra_keys(event: BlockStored, extra_keys: Any, named_adapter: bool) -> None:
-    """Entries are untagged: the adapter's name comes first, and the salt last and only in a prompt's first block."""
+def _read_tokens(token_ids: Any) -> Tokens:
+    # With speculative decoding, SGLang sends each token paired with the next one. A large array of pairs is a `map`.
+    if token_ids and (not isinstance(token_ids, list) or isinstance(token_ids[0], list)):
+        token_ids = (pair[0] for pair in token_ids)
+    return np.frombuffer(array("I", token_ids), np.uint32)
+
+
+def _read_extra_keys(event: BlockStored, extra_keys: Any, has_lora_name: bool) -> None:
+    """Set the event's `salt` and `opaque_from` from vLLM's `extra_keys`, which has one entry for each block.
+
+    An entry lists what the engine hashed besides tokens. Its items are untagged, so only their order identifies them:
+    first the adapter's name, then anything else (such as image hashes), and last the salt. Only the first block of a
+    prompt has a salt.
+    """
     for position, entry in enumerate(extra_keys):
-        # A salt that follows anything but the adapter is on an opaque block, so three items settle it.
-        if not entry or not (rest := list(islice(entry, named_adapter, 3))):
+        if not entry:
             continue
-        if position == 0 and event.parent is None and isinstance(rest[-1], str):
-            event.salt = rest.pop()
-        if rest:
+        # Skip the adapter's name. Reading three items is enough, since a longer entry is opaque whatever its salt is.
+        others = list(islice(entry, has_lora_name, 3))
+        if others and position == 0 and event.parent is None and isinstance(others[-1], str):
+            event.salt = others.pop()
+        if others:
             event.opaque_from = position
             return
 
 
-def _hashes(values: Any) -> list[int]:
+def _read_hashes(values: Any) -> list[int]:
+    """Engines send a hash as bytes, or as a signed or unsigned integer. The index keeps its low 64 bits."""
     if not isinstance(values, list):
         raise TypeError("the hashes are not a list")
-    return [_from_bytes(value[-8:]) if isinstance(value, bytes) else value & _LOW_64 for value in values]
+    return [_int_from_bytes(value[-8:]) if isinstance(value, bytes) else value & _LOW_64_BITS for value in values]
 
 
-def _tier(medium: str | None) -> Tier:
-    if medium == "GPU" or medium is None or (medium := medium.upper()) == "GPU":
+def _read_tier(medium: str | None) -> Tier:
+    if medium == "GPU" or medium is None:
+        return _GPU
+    medium = medium.upper()
+    if medium == "GPU":
         return _GPU
     return Tier.CPU if medium.startswith("CPU") else Tier.STORAGE
+
+
+# Section 2: resizing events.
+
+
+class _EventMerger:
+    """Merges consecutive events that continue each other, and then splits the results at `STEP_BLOCKS` blocks.
+
+    Engines send many events of one block each, which are far quicker to apply as one event. An event is applied without
+    a pause, though, so a very long one would delay every request.
+    """
+
+    def __init__(self) -> None:
+        # Each run is its first event, which collects the hashes of the later ones, and the tokens of those later ones.
+        # The tokens are concatenated only once, at the end.
+        self.runs: list[tuple[BlockEvent, list[Tokens]]] = []
+
+    def add(self, event: BlockEvent) -> None:
+        if self.runs and _continues(self.runs[-1][0], event):
+            merged, later_tokens = self.runs[-1]
+            merged.hashes += event.hashes
+            if isinstance(event, BlockStored):
+                later_tokens.append(event.tokens)
+        else:
+            self.runs.append((event, []))
+
+    def events(self) -> Iterator[BlockEvent]:
+        for merged, later_tokens in self.runs:
+            if later_tokens and isinstance(merged, BlockStored):
+                merged.tokens = np.concatenate([merged.tokens, *later_tokens])
+            if len(merged.hashes) <= STEP_BLOCKS:
+                yield merged
+            else:
+                for start in range(0, len(merged.hashes), STEP_BLOCKS):
+                    yield _slice_event(merged, start, start + STEP_BLOCKS)
+
+
+def _continues(previous: BlockEvent, event: BlockEvent) -> bool:
+    """Whether one merged event would mean the same as these two."""
+    if previous.tier != event.tier or previous.group != event.group:
+        return False
+    if isinstance(event, BlockRemoved):
+        return isinstance(previous, BlockRemoved)
+    return (
+        isinstance(previous, BlockStored)
+        and event.parent == previous.hashes[-1]
+        and event.block_size == previous.block_size
+        and event.opaque_from is None
+        and previous.opaque_from is None
+        and len(event.tokens) > 0
+        and len(previous.tokens) > 0
+    )
+
+
+def _slice_event(event: BlockEvent, start: int, end: int) -> BlockEvent:
+    """The blocks from `start` to `end`, as an event of their own."""
+    if isinstance(event, BlockRemoved):
+        return replace(event, hashes=event.hashes[start:end])
+    opaque_from = None
+    if event.opaque_from is not None and event.opaque_from < end:
+        opaque_from = max(event.opaque_from - start, 0)
+    return replace(
+        event,
+        hashes=event.hashes[start:end],
+        parent=event.hashes[start - 1] if start else event.parent,
+        tokens=event.tokens[start * event.block_size : end * event.block_size],
+        opaque_from=opaque_from,
+    )
+
+
+# Section 3: unpacking msgpack in bounded steps.
+
+_MAX_SCALARS = 2**21
+_MAX_FIELDS = 32
+# This decoder takes a string, or an array of scalars such as token ids or hashes. Those are quick even when large.
+_FLAT_DECODER = msgspec.msgpack.Decoder(
+    Annotated[list[int | bytes | None], msgspec.Meta(max_length=_MAX_SCALARS)] | str
+)
+# This decoder takes only the outer array or map, and leaves each value in it as raw bytes.
+_SHALLOW_DECODER = msgspec.msgpack.Decoder(
+    Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_BATCH_BLOCKS)]
+    | Annotated[dict[str, msgspec.Raw], msgspec.Meta(max_length=_MAX_FIELDS)]
+)
+
+
+def _unpack(raw: bytes | msgspec.Raw) -> Any:
+    """Decode msgpack. In a large map or a large nested array, each value is decoded only when it is read.
+
+    msgspec holds the GIL for a whole call, so a worker thread alone does not protect the event loop: eight million
+    empty arrays would hold it for seconds and take 700 MB.
+
+    Raises _TooLargeError, or ValueError if the bytes are not msgpack. Reading from a lazy result may raise them too.
+    """
+    if len(raw) <= SMALL_BYTES:
+        return msgspec.msgpack.decode(raw)
+    with contextlib.suppress(msgspec.ValidationError):
+        return _FLAT_DECODER.decode(raw)
+    try:
+        values = _SHALLOW_DECODER.decode(raw)
+    except msgspec.ValidationError as error:
+        raise _TooLargeError from error
+    return _LazyFields(values) if isinstance(values, dict) else map(_unpack, values)
+
+
+class _LazyFields(dict[str, Any]):
+    """A msgpack map that holds its values as raw bytes, and decodes one when it is read."""
+
+    def __getitem__(self, name: str) -> Any:
+        return _unpack(super().__getitem__(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        raw = super().get(name)
+        return default if raw is None else _unpack(raw)

@@ -1,4 +1,4 @@
-"""Blocks whose parent was announced before our time."""
+"""Blocks whose parent was announced before the picker subscribed."""
 
 import time
 
@@ -19,8 +19,9 @@ def tail(prompt, first, size=16):
 
 
 @pytest.mark.parametrize("size", [1, 16])
-async def test_an_anchor_makes_its_blocks_exact_and_takes_its_ancestors_with_it(size):
-    bench, system = Bench(1), ids(10 * size)
+async def test_an_anchor_makes_its_blocks_exact_and_its_eviction_drops_its_ancestors(size):
+    bench = Bench(1)
+    system = ids(10 * size)
     bench.fleet.describe(bench.endpoints[0], size, 1000)
     prompt = system + ids(4 * size)
     pick = await bench.pick([*prompt, 0])
@@ -29,7 +30,8 @@ async def test_an_anchor_makes_its_blocks_exact_and_takes_its_ancestors_with_it(
     pick.finish(Outcome.DONE)
     bench.wait(3)
     assert (await bench.cached([*prompt, 0]), await bench.cached(system + ids(40))) == ([14 * size], [10 * size])
-    bench.feed(0, tail(other := system + ids(2 * size), 10, size))  # Not in flight: its parent is known now.
+    other = system + ids(2 * size)
+    bench.feed(0, tail(other, 10, size))  # This prompt is not in flight, but its parent is known by now.
     assert await bench.cached([*other, 0]) == [12 * size]
     bench.feed(0, removed(hashes_of(prompt, size)[12:]))
     assert await bench.expected([*prompt, 0]) == [12 * size]
@@ -39,19 +41,25 @@ async def test_an_anchor_makes_its_blocks_exact_and_takes_its_ancestors_with_it(
 
 @pytest.mark.parametrize("differ", ["prefix", "salt", "position"])
 async def test_equal_blocks_with_two_possible_parents_are_not_anchored(differ):
-    bench, prefix, document = Bench(1), ids(64), ids(32)
+    bench = Bench(1)
+    prefix = ids(64)
+    document = ids(32)
     prompt = prefix + document * (2 if differ == "position" else 1) + [0]
     await bench.pick(prompt)
-    if differ != "position":
-        await (bench.pick([*ids(64), *document, 0]) if differ == "prefix" else bench.pick(prompt, cache_salt="t"))
+    if differ == "prefix":
+        await bench.pick([*ids(64), *document, 0])
+    elif differ == "salt":
+        await bench.pick(prompt, cache_salt="t")
     bench.feed(0, tail(prefix + document, 4))
     assert await bench.cached(prompt) == [0]
     assert bench.fleet.index[bench.endpoints[0]].blocks.orphans == 2
 
 
-async def test_later_blocks_of_the_event_tell_two_prompts_apart_and_the_salt_stays_with_its_own():
-    bench, opening = Bench(1), ids(80)
-    salted, plain = opening + ids(33), opening + ids(33)
+async def test_later_blocks_of_the_event_tell_two_prompts_apart_and_only_the_salted_one_is_credited():
+    bench = Bench(1)
+    opening = ids(80)
+    salted = opening + ids(33)
+    plain = opening + ids(33)
     await bench.pick(salted, cache_salt="t")
     await bench.pick(plain)
     bench.feed(0, tail(salted, 4))
@@ -59,23 +67,28 @@ async def test_later_blocks_of_the_event_tell_two_prompts_apart_and_the_salt_sta
     assert await bench.cached(salted) == await bench.cached(plain) == [0]
 
 
-async def test_a_child_brings_doubted_blocks_back():
-    bench, system = Bench(1), ids(160)
+async def test_a_child_brings_stale_blocks_back():
+    bench = Bench(1)
+    system = ids(160)
     bench.feed(0, stored(system))
     bench.fleet.apply(bench.endpoints[0], [EventsLost()])
-    await bench.pick(prompt := system + ids(33))
+    prompt = system + ids(33)
+    await bench.pick(prompt)
     bench.feed(0, tail(prompt, 10))
     assert await bench.cached(prompt) == [192]
 
 
-async def test_other_replicas_learn_an_anchor_from_bookings_and_from_snapshots():
-    (router, peer, later), prompt, news = (Bench(1) for _ in range(3)), ids(161), PeerMessage("router", 0)
-    ours, theirs = (
-        SharedBookings(name, bench.fleet, lambda: None) for name, bench in (("router", router), ("peer", peer))
-    )
+async def test_other_replicas_learn_an_anchor_from_shared_reservations_and_from_snapshots():
+    router = Bench(1)
+    peer = Bench(1)
+    later = Bench(1)
+    prompt = ids(161)
+    message = PeerMessage("router", 0)
+    ours = SharedBookings("router", router.fleet, lambda: None)
+    theirs = SharedBookings("peer", peer.fleet, lambda: None)
     await router.pick(prompt)
-    ours.fill(news, heartbeat=False)
-    theirs.hear(news)
+    ours.fill(message, heartbeat=False)
+    theirs.hear(message)
     peer.feed(0, tail(prompt, 6))
     snapshot = peer.fleet.index[peer.endpoints[0]].snapshot(Position(1, 0, 1, 0), time.time())
     later.fleet.restore(later.endpoints[0], snapshot, time.time())

@@ -1,3 +1,5 @@
+"""Decoding events, applying them to an endpoint's cache, and looking prompts up."""
+
 import base64
 import json
 import random
@@ -14,7 +16,9 @@ from tests.support.fleets import Bench, hashes_of, ids, payload, removed, stored
 
 @pytest.mark.parametrize("name", ["kv-events.jsonl", "kv-events-lora-bytes.jsonl"])
 async def test_recorded_events_predict_the_recorded_cached_tokens(name, smol):
-    bench, after_reset, checked = Bench(1, smol), False, 0
+    bench = Bench(1, smol)
+    after_reset = False
+    checked = 0
     bench.endpoints[0].facts.models = frozenset([smol.name])
     bench.fleet.models_changed()
     for line in recorded(name):
@@ -31,7 +35,8 @@ async def test_recorded_events_predict_the_recorded_cached_tokens(name, smol):
 
 @pytest.mark.parametrize("length", [6, 7, 8, 12, 15])
 async def test_array_events_of_any_length(length):
-    bench, tokens = Bench(1), ids(33)
+    bench = Bench(1)
+    tokens = ids(33)
     event = ["BlockStored", [-5, 6], None, tokens[:32], 16, None, "GPU", None, None, 0, "full_attention", None, 1, 2, 3]
     bench.feed(0, event[:length], ["SomethingNew", 1])
     assert await bench.cached(tokens) == [32]
@@ -81,27 +86,32 @@ async def test_token_ids_match_whole_and_text_cannot_pass_for_them(smol):
 
 
 async def test_each_prompt_of_a_batch_is_matched_on_its_own():
-    bench, a, b = Bench(1), ids(40), ids(20)
+    bench = Bench(1)
+    a = ids(40)
+    b = ids(20)
     bench.feed(0, stored(a), stored(b))
     assert await bench.cached([a, ids(40), b]) == [48]
 
 
 async def test_a_hole_ends_the_prefix():
-    bench, tokens = Bench(1), ids(161)
+    bench = Bench(1)
+    tokens = ids(161)
     bench.feed(0, stored(tokens), removed(hashes_of(tokens)[3:4]))
     assert await bench.cached(tokens) == [48]
 
 
 @pytest.mark.parametrize("sizes", [(16, 32), (1, 64), (6, 2096)])
 async def test_each_endpoint_has_the_block_size_of_its_events(sizes):
-    bench, tokens = Bench(2), ids(4300)
+    bench = Bench(2)
+    tokens = ids(4300)
     for number, size in enumerate(sizes):
         bench.feed(number, stored(tokens[:4250], list(range(4250 // size)), size=size))
     assert await bench.cached(tokens) == [4250 // size * size for size in sizes]
 
 
-async def test_an_offloaded_block_is_worth_less_than_one_on_the_gpu_and_more_than_none():
-    bench, tokens = Bench(3), ids(161)
+async def test_an_offloaded_block_saves_less_than_one_on_the_gpu_and_more_than_none():
+    bench = Bench(3)
+    tokens = ids(161)
     hashes = hashes_of(tokens)
     for number, medium in enumerate(["GPU", "CPU", "STORAGE"]):
         bench.feed(number, stored(tokens), stored([], hashes, size=0, medium=medium), removed(hashes))
@@ -114,7 +124,8 @@ async def test_an_offloaded_block_is_worth_less_than_one_on_the_gpu_and_more_tha
 
 @pytest.mark.parametrize("order", [1, -1])
 async def test_only_a_dense_cache_group_is_followed(order):
-    bench, tokens = Bench(1), ids(81)
+    bench = Bench(1)
+    tokens = ids(81)
     hashes = hashes_of(tokens)
     dense = stored(tokens, group_idx=1, kv_cache_spec_kind="full_attention")
     sparse = stored(tokens, group_idx=0, kv_cache_spec_kind="mamba") | {"block_hashes": hashes[-1:]}
@@ -126,7 +137,8 @@ async def test_only_a_dense_cache_group_is_followed(order):
 
 
 async def test_without_a_model_list_events_tell_adapters_from_aliases():
-    bench, tokens = Bench(2), ids(33)
+    bench = Bench(2)
+    tokens = ids(33)
     bench.feed(0, stored(tokens))
     bench.feed(1, stored(tokens, lora_name="poet", extra_keys=[["poet"], ["poet"]]))
     assert await bench.cached(tokens, model="an-alias") == [32, 0]
@@ -135,7 +147,8 @@ async def test_without_a_model_list_events_tell_adapters_from_aliases():
 
 
 async def test_blocks_from_an_image_on_are_never_credited_to_a_text_prompt():
-    bench, tokens = Bench(1), ids(81)
+    bench = Bench(1)
+    tokens = ids(81)
     hashes = hashes_of(tokens)
     bench.feed(0, stored(tokens, hashes[:4], extra_keys=[None, None, [["image", 3]], None]))
     bench.feed(0, stored(tokens[64:], hashes[4:], parent=hashes[3]))
@@ -144,14 +157,16 @@ async def test_blocks_from_an_image_on_are_never_credited_to_a_text_prompt():
 
 
 async def test_an_orphan_is_counted_and_never_attached_to_the_root():
-    bench, tokens = Bench(1), ids(33)
+    bench = Bench(1)
+    tokens = ids(33)
     bench.feed(0, stored(tokens, parent=99))
     assert await bench.cached(tokens) == [0]
     assert bench.fleet.index[bench.endpoints[0]].blocks.orphans == 2
 
 
-async def test_lost_events_demote_blocks_and_later_evictions_still_count():
-    bench, tokens = Bench(1), ids(65)
+async def test_lost_events_make_blocks_stale_and_later_evictions_still_count():
+    bench = Bench(1)
+    tokens = ids(65)
     bench.feed(0, stored(tokens))
     bench.fleet.apply(bench.endpoints[0], [EventsLost()])
     assert (await bench.cached(tokens), await bench.expected(tokens)) == ([0], [64])
@@ -162,7 +177,9 @@ async def test_lost_events_demote_blocks_and_later_evictions_still_count():
 
 
 async def test_a_repeated_announcement_expires_before_an_older_live_block():
-    bench, old, repeated = Bench(1), ids(33), ids(65)
+    bench = Bench(1)
+    old = ids(33)
+    repeated = ids(65)
     bench.fleet.describe(bench.endpoints[0], 16, 10)
     bench.feed(0, stored(old))
     bench.feed(0, stored(repeated), stored(repeated), removed(hashes_of(repeated)))
@@ -171,7 +188,8 @@ async def test_a_repeated_announcement_expires_before_an_older_live_block():
 
 
 async def test_past_the_memory_limit_the_oldest_entries_go():
-    bench, prompts = Bench(1, max_bytes=100_000), [ids(1601) for _ in range(20)]
+    bench = Bench(1, max_bytes=100_000)
+    prompts = [ids(1601) for _ in range(20)]
     for prompt in prompts:
         bench.feed(0, stored(prompt))
     bench.wait(1)
@@ -180,7 +198,8 @@ async def test_past_the_memory_limit_the_oldest_entries_go():
 
 
 async def test_a_new_endpoint_in_an_old_slot_starts_empty():
-    bench, tokens = Bench(1), ids(33)
+    bench = Bench(1)
+    tokens = ids(33)
     bench.feed(0, stored(tokens))
     bench.fleet.update([EndpointSpec("127.0.0.1", 8000, uid="another")])
     assert await bench.expected(tokens) == [0]
@@ -188,17 +207,21 @@ async def test_a_new_endpoint_in_an_old_slot_starts_empty():
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_random_events_in_random_batches_agree_with_counting_by_hand(seed):
-    rng, bench = random.Random(seed), Bench(5)
+    rng = random.Random(seed)
+    bench = Bench(5)
     prompts = [[token for _ in range(6) for token in [rng.randrange(2)] * 16] + [0] for _ in range(12)]
     counts = [{} for _ in range(5)]
     for _ in range(150):
-        number, events = rng.randrange(5), []
+        number = rng.randrange(5)
+        events = []
         held = counts[number]
         for _ in range(rng.randrange(1, 6)):
             prompt = rng.choice(prompts)
-            hashes, first = hashes_of(prompt), rng.randrange(6)
+            hashes = hashes_of(prompt)
+            first = rng.randrange(6)
             if rng.random() < 0.6:
-                events.append(removed(gone := rng.sample(hashes, 3)))
+                gone = rng.sample(hashes, 3)
+                events.append(removed(gone))
                 held.update({each: max(held.get(each, 0) - 1, 0) for each in gone})
             elif first == 0 or held.get(hashes[first - 1]):
                 events.append(stored(prompt[16 * first :], hashes[first:], hashes[first - 1] if first else None))
@@ -210,14 +233,16 @@ async def test_random_events_in_random_batches_agree_with_counting_by_hand(seed)
 
 
 async def test_an_empty_removal_is_harmless_and_a_clear_forgets_the_cache_group():
-    bench, tokens = Bench(1), ids(33)
+    bench = Bench(1)
+    tokens = ids(33)
     bench.feed(0, stored(ids(16), group_idx=1))
     bench.feed(0, removed([], group_idx=1), {"type": "AllBlocksCleared"}, stored(tokens))
     assert await bench.cached(tokens) == [32]
 
 
 async def test_one_pool_may_mix_every_encoding_of_an_event():
-    bench, tokens = Bench(4), ids(33)
+    bench = Bench(4)
+    tokens = ids(33)
     bench.feed(0, ["BlockStored", [1, 2], None, tokens[:32], 16])
     bench.feed(1, stored(tokens, [-1, -2], a_later_field=[1]))
     bench.feed(2, stored(tokens, [b"a" * 32, b"b" * 32]))
@@ -230,14 +255,16 @@ async def test_one_pool_may_mix_every_encoding_of_an_event():
 
 @pytest.mark.parametrize("order", [1, -1])
 async def test_a_sparse_group_that_does_not_name_its_kind_is_known_by_its_token_count(order):
-    bench, tokens = Bench(1), ids(81)
+    bench = Bench(1)
+    tokens = ids(81)
     sparse = stored(tokens, group_idx=0) | {"block_hashes": hashes_of(tokens)[-1:]}
     bench.feed(0, *[stored(tokens, group_idx=1), sparse][::order], removed(hashes_of(tokens)[-1:], group_idx=0))
     assert await bench.cached(tokens) == [80]
 
 
 async def test_a_clear_empties_every_tier_of_its_own_endpoint():
-    bench, tokens = Bench(2), ids(33)
+    bench = Bench(2)
+    tokens = ids(33)
     for number in range(2):
         bench.feed(number, *(stored(tokens, medium=medium) for medium in ("GPU", "CPU", "STORAGE")))
     bench.feed(0, {"type": "AllBlocksCleared"})
@@ -246,7 +273,10 @@ async def test_a_clear_empties_every_tier_of_its_own_endpoint():
 
 @pytest.mark.parametrize("leaves", [True, False])
 def test_clearing_an_endpoint_touches_only_its_own_entries(monkeypatch, leaves):
-    bench, touched, read, items = Bench(2), [], Table.read, Table.items
+    bench = Bench(2)
+    touched = []
+    read = Table.read
+    items = Table.items
     bench.feed(0, stored(ids(160)))
     bench.feed(1, stored(ids(80_000), list(range(5000))))
     monkeypatch.setattr(Table, "read", lambda table, keys: touched.append(len(keys)) or read(table, keys))
