@@ -1,15 +1,12 @@
-"""Follows an InferencePool and its pods: by watching, to be quick, and by listing on a timer, to be right.
-
-A watch alone is not enough: a pod that is deleted while the watch is down is never reported.
-"""
+"""Follows one InferencePool in Kubernetes: its pods, its InferenceObjectives and its InferenceModelRewrites."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 
 from extproc.discovery import policies
-from extproc.discovery.api import PODS, POOLS, Api, ApiError, Json, Kind
-from extproc.discovery.pods import Membership, Pod, selector
+from extproc.discovery.api import PODS, POOLS, Api, ApiError, Json, Kind, label_selector
+from extproc.discovery.pods import Pod, PodCache, find_pool
 from extproc.discovery.watch import Watch
 from extproc.scheduling.policies import Policies
 from extproc.settings import Settings
@@ -20,80 +17,108 @@ _RETRY_SECONDS = 2.0
 
 
 class Operator:
+    """Calls `on_endpoints` whenever the pool's endpoints change, and keeps `rules` up to date.
+
+    It both watches and lists. The watch makes changes take effect at once. It is not enough alone, because a pod that
+    is deleted while the watch is down is never reported. So a resync also lists everything, every `--resync-interval`.
+
+    A watch event for a pod is applied directly. An event for the pool or for a policy only triggers an early resync.
+    While the API is unavailable, the last known endpoints stay in use and the `membership` check fails.
+    """
+
     def __init__(
-        self, settings: Settings, checks: Checks, rules: Policies, on_members: Callable[[list[EndpointSpec]], None]
+        self, settings: Settings, checks: Checks, rules: Policies, on_endpoints: Callable[[list[EndpointSpec]], None]
     ) -> None:
         assert settings.pool_name
         self.api = Api(settings.pool_namespace)
-        self._name, self._interval = settings.pool_name, settings.resync_interval
-        self._checks, self._on_members = checks, on_members
-        self._rules, self._flagged = rules, dict(settings.objective)
-        self._membership = Membership()
-        self._members: list[EndpointSpec] | None = None
+        self._pool_name = settings.pool_name
+        self._resync_interval = settings.resync_interval
+        self._objectives_from_flags = dict(settings.objective)
+        self._checks = checks
+        self._rules = rules
+        self._on_endpoints = on_endpoints
+        self._pods = PodCache()
+        self._endpoints: list[EndpointSpec] | None = None  # The last list published. It is None until a pool is found.
         self._watch: Watch | None = None
-        self._due = asyncio.Event()
+        self._resync_wanted = asyncio.Event()
 
     async def run(self) -> None:
         try:
             while True:
-                self._due.clear()
-                try:
-                    problem, pause = await self._reconcile(), self._interval
-                    await self._keep_watching((POOLS, PODS, *await self._read_policies()))
-                except ApiError as error:
-                    kept = " The last known members stay in use." if self._members else ""
-                    problem, pause = f"{error}{kept}", min(self._interval, _RETRY_SECONDS)
-                self._checks.report("membership", problem)
+                self._resync_wanted.clear()
+                delay = await self._resync()
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await self._due.wait()
+                    async with asyncio.timeout(delay):
+                        await self._resync_wanted.wait()
         finally:
             if self._watch:
                 self._watch.stop()
                 self._watch = None
 
-    async def _reconcile(self) -> str | None:
-        """Returns what is wrong with the pool, if anything."""
-        pools = (await self.api.list(POOLS, self._name))["items"]
-        pool = next((each for each in pools if not each["metadata"].get("deletionTimestamp")), None)
-        self._membership.begin_listing()
-        self._membership.replace(pool, await self.api.pods(selector(pool)) if pool else None)
+    async def _resync(self) -> float:
+        """List everything, and report the result in the `membership` check. Returns the delay until the next resync."""
+        try:
+            problem = await self._read_pool()
+            policy_kinds = await self._read_policies()
+            await self._keep_watching((POOLS, PODS, *policy_kinds))
+            delay = self._resync_interval
+        except ApiError as error:
+            problem = str(error)
+            if self._endpoints:
+                problem += " The last known endpoints stay in use."
+            delay = min(self._resync_interval, _RETRY_SECONDS)
+        self._checks.report("membership", problem)
+        return delay
+
+    async def _read_pool(self) -> str | None:
+        """List the pool and its pods, and publish the endpoints. Returns what is wrong with the pool, if anything."""
+        pool = find_pool(await self.api.list(POOLS, self._pool_name))
+        self._pods.begin_listing()
         if pool is None:
-            if self._members is not None:  # Before it has ever had a pool, a replica is not ready.
+            self._pods.replace(None, None)
+            # The first list that is published makes the replica ready, so none is published until a pool has existed.
+            if self._endpoints is not None:
                 self._publish()
-            where = f"{self._name} in namespace {self.api.namespace}"
-            return f"There is no InferencePool {where}. Create it, or mend --pool-name."
+            cause = f"There is no InferencePool {self._pool_name} in namespace {self.api.namespace}."
+            return f"{cause} Create it, or fix --pool-name."
+
+        labels = pool.selector.match_labels
+        self._pods.replace(pool, await self.api.pods(labels))
         self._publish()
-        if not self._members:
-            labels = ",".join(map("=".join, selector(pool).items()))
-            return f"No ready pod has the labels {labels}. Start the model servers, or mend the pool's selector."
+        if not self._endpoints:
+            cause = f"No ready pod has the labels {label_selector(labels)}."
+            return f"{cause} Start the model servers, or fix the pool's selector."
         return None
 
     async def _read_policies(self) -> list[Kind]:
-        """Returns the optional kinds that the cluster has and that we may read."""
+        """List the objectives and rewrites, and update the rules. Returns the kinds that could be listed."""
         found: dict[Kind, list[Json]] = {}
         for kind in (*policies.OBJECTIVES, *policies.REWRITES):
             hint = None
             try:
-                found[kind] = (await self.api.list(kind))["items"]
+                listing = await self.api.list(kind)
+                found[kind] = listing["items"]
             except ApiError as error:
+                # These resources are optional, so a missing permission (403) or CRD (404) is not a failure.
                 if error.status not in (403, 404):
                     raise
                 if error.status == 403:
-                    hint = f"{error} Only if you use them."
+                    hint = f"{error} This matters only if you use that resource."
             self._checks.report("policies", hint, str(kind), only_a_hint=True)
-        objectives, rewrites = (
-            [each for kind in kinds for each in found.get(kind, ())]
-            for kinds in (policies.OBJECTIVES, policies.REWRITES)
-        )
-        self._rules.objectives = self._flagged | policies.priorities(objectives, self._name)
-        self._rules.rewrites = policies.rewrites(rewrites, self._name)
+        objectives = [body for kind in policies.OBJECTIVES for body in found.get(kind, ())]
+        rewrites = [body for kind in policies.REWRITES for body in found.get(kind, ())]
+        self._rules.objectives = self._objectives_from_flags | policies.priorities(objectives, self._pool_name)
+        self._rules.rewrites = policies.rewrites(rewrites, self._pool_name)
         return list(found)
 
     async def _keep_watching(self, kinds: tuple[Kind, ...]) -> None:
-        """Only kinds that a list has found, since kopf looks for CRDs once, as it starts."""
+        """Start a new watch if the last one has ended, or if the kinds have changed.
+
+        kopf looks for CRDs only as it starts, so a CRD that is installed later needs a new watch.
+        """
         if self._watch and self._watch.running and self._watch.kinds == kinds:
             return
+        # kopf's own errors are not shown, so a missing permission is found here, where it can fail the check.
         for kind in kinds:
             await self.api.require("watch", kind)
         if self._watch:
@@ -102,15 +127,23 @@ class Operator:
 
     def _on_event(self, kind: Kind, body: Json, deleted: bool) -> None:
         if kind == PODS:
-            self._membership.observe(Pod.read(body, deleted))
-            if (before := self._members) is not None:
-                self._publish()
-                if bool(before) != bool(self._members):
-                    self._due.set()
-        elif kind != POOLS or body["metadata"]["name"] == self._name:
-            self._due.set()  # These change rarely, and a new selector may match pods that we have not kept.
+            self._on_pod(Pod.read(body, deleted))
+        elif kind != POOLS or body["metadata"]["name"] == self._pool_name:
+            # The pool and its policies rarely change, and a new selector may match pods that are not in the cache.
+            self._resync_wanted.set()
+
+    def _on_pod(self, pod: Pod) -> None:
+        self._pods.observe(pod)
+        if self._endpoints is None:
+            return
+        was_empty = not self._endpoints
+        self._publish()
+        is_empty = not self._endpoints
+        if was_empty != is_empty:
+            self._resync_wanted.set()  # Only a resync updates the `membership` check.
 
     def _publish(self) -> None:
-        if (members := self._membership.members()) != self._members:
-            self._members = members
-            self._on_members(members)
+        endpoints = self._pods.endpoints()
+        if endpoints != self._endpoints:
+            self._endpoints = endpoints
+            self._on_endpoints(endpoints)

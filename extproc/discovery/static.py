@@ -1,4 +1,4 @@
-"""A pool without Kubernetes: endpoints from flags, and from a file that is read again while we run."""
+"""A pool without Kubernetes, whose endpoints come from `--endpoint` flags and from `--endpoints-file`."""
 
 import asyncio
 import ipaddress
@@ -12,45 +12,73 @@ from extproc.settings import Settings, SettingsError, port, read_file
 from extproc.telemetry.checks import Checks
 from extproc.types import EndpointSpec
 
-_FORM = "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]"
+_SYNTAX = "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]"
 _ROLES = ("prefill", "decode", "both")
-_ADDRESS = re.compile(r"(?:http://)?(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\w+)(?:/v1)?/?", re.I)
-_NUMERIC = re.compile(r"(?:.*\.)?(?:\d+|0x[0-9a-f]+)", re.I)  # The resolver would read 10.0.1 as 10.0.0.1.
+# An address may also be written as an OpenAI base URL, such as http://host:8000/v1.
+_ADDRESS = re.compile(r"(?:http://)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\w+)(?:/v1)?/?", re.I)
+# A host that ends in a number is a mistyped IP address. The resolver would accept it, and read 10.0.1 as 10.0.0.1.
+_ENDS_IN_NUMBER = re.compile(r"(?:.*\.)?(?:\d+|0x[0-9a-f]+)", re.I)
 _RELOAD_SECONDS = 1.0
-_BLANK_READS = 3
+# A file is blank for a moment while it is rewritten, so it counts as empty only after this many blank reads in a row.
+_BLANK_READS_TO_EMPTY = 3
 
 
 def parse_endpoint(text: str) -> EndpointSpec:
+    """Parse one `--endpoint` value, or one line of the file. Raises ValueError with a message for the user."""
     address, *options = (piece.strip() for piece in text.split(","))
     if address.lower().startswith("https://"):
         raise ValueError("engines are reached over plain HTTP, not https")
-    if not (match := _ADDRESS.fullmatch(address)):
-        raise ValueError(f"{address!r} is not of the form {_FORM}, with an IPv6 host in brackets")
-    given = {"http": match["port"]}
-    for option in filter(None, options):
-        name, _, value = (piece.strip() for piece in option.lower().partition("="))
-        if name not in ("events", "replay") and not (name == "role" and value in _ROLES):
-            raise ValueError(f"{option!r} is not an option of {_FORM}, where ROLE is one of {', '.join(_ROLES)}")
-        if given.setdefault(name, value) != value:
-            raise ValueError(f"{name}= is given twice")
-    role = given.pop("role", "")
-    if 0 in (ports := {name: port(value) for name, value in given.items()}).values():
+    match = _ADDRESS.fullmatch(address)
+    if not match:
+        raise ValueError(f"{address!r} is not of the form {_SYNTAX}, with an IPv6 host in brackets")
+    values = {"http": match["port"]} | _parse_options(options)
+    role = values.pop("role", "")
+    ports = {name: port(value) for name, value in values.items()}
+    if 0 in ports.values():
         raise ValueError("an engine's port cannot be 0")
-    return EndpointSpec(
-        match["six"] or match["host"], ports["http"], ports.get("events"), ports.get("replay"), role=role
-    )
+    host = match["ipv6"] or match["host"]
+    return EndpointSpec(host, ports["http"], ports.get("events"), ports.get("replay"), role=role)
+
+
+def _parse_options(options: list[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for option in options:
+        if not option:
+            continue
+        name, _, value = (piece.strip() for piece in option.lower().partition("="))
+        is_port = name in ("events", "replay")
+        is_role = name == "role" and value in _ROLES
+        if not is_port and not is_role:
+            raise ValueError(f"{option!r} is not an option of {_SYNTAX}, where ROLE is one of {', '.join(_ROLES)}")
+        if name in values and values[name] != value:
+            raise ValueError(f"{name}= is given twice")
+        values[name] = value
+    return values
 
 
 class StaticPool:
-    def __init__(self, settings: Settings, checks: Checks, on_members: Callable[[list[EndpointSpec]], None]) -> None:
-        self._settings, self._checks, self._on_members = settings, checks, on_members
-        self._addresses: dict[str, str] = {}
-        self._text, self._blank_reads, self._piped = "", 0, False
+    """Reads the file and resolves host names every second, and passes the endpoints to `on_endpoints` each time.
+
+    A mistake at start-up stops the picker. A later mistake fails the `membership` check and leaves the pool unchanged.
+    """
+
+    def __init__(self, settings: Settings, checks: Checks, on_endpoints: Callable[[list[EndpointSpec]], None]) -> None:
+        self._settings = settings
+        self._checks = checks
+        self._on_endpoints = on_endpoints
+        self._resolved: dict[str, str] = {}  # The IP address in use for each host name.
+        self._file_text = ""
+        self._blank_reads = 0
+        self._is_pipe = False
 
     async def start(self) -> None:
-        """A mistake at start-up stops the picker. A later one leaves the pool as it was."""
-        self._on_members(members := await self._members())
-        self._checks.report("membership", None if members else f"{self._settings.endpoints_file} lists no endpoint.")
+        """Load the endpoints once. Raises SettingsError if the flags or the file have a mistake."""
+        endpoints = await self._load()
+        self._on_endpoints(endpoints)
+        problem = None
+        if not endpoints:
+            problem = f"{self._settings.endpoints_file} lists no endpoint. Add a HOST:PORT line for each engine."
+        self._checks.report("membership", problem)
 
     async def run(self) -> None:
         while True:
@@ -58,48 +86,64 @@ class StaticPool:
             try:
                 await self.start()
             except SettingsError as error:
-                self._checks.report("membership", f"{error}. The last good list stays in use until this is mended.")
+                self._checks.report("membership", f"{error}. The last good list stays in use until you fix this.")
 
-    async def _members(self) -> list[EndpointSpec]:
-        lines = [("--endpoint", text) for text in self._settings.endpoint]
-        if path := self._settings.endpoints_file:
-            for number, line in enumerate(self._read(path).splitlines(), 1):
-                if text := line.partition("#")[0].strip():
-                    lines.append((f"{path}, line {number}", text))
-        members: dict[tuple[str, int], EndpointSpec] = {}
-        for place, text in lines:
+    async def _load(self) -> list[EndpointSpec]:
+        by_address: dict[tuple[str, int], EndpointSpec] = {}
+        for source, text in self._lines():
             try:
-                member = parse_endpoint(text)
-                member = replace(member, host=await self._resolve(member.host))
-                if members.setdefault((member.host, member.port), member) != member:
+                endpoint = parse_endpoint(text)
+                endpoint = replace(endpoint, host=await self._resolve(endpoint.host))
+                first = by_address.setdefault((endpoint.host, endpoint.port), endpoint)
+                if first != endpoint:
                     raise ValueError(f"{text!r} repeats an endpoint with other options")
             except ValueError as error:
-                raise SettingsError(f"{place}: {error}") from error
-        return list(members.values())
+                raise SettingsError(f"{source}: {error}") from error
+        return list(by_address.values())
 
-    def _read(self, path: Path) -> str:
-        if not self._piped:  # A pipe gives its text only once.
-            text, self._piped = read_file("--endpoints-file", path), path.is_fifo()
-            # A file is blank for a moment while it is rewritten.
-            self._blank_reads = 0 if text.strip() else self._blank_reads + 1
-            if not 0 < self._blank_reads < _BLANK_READS:
-                self._text = text
-        return self._text
+    def _lines(self) -> list[tuple[str, str]]:
+        """Returns where each endpoint was given, for error messages, and its text."""
+        lines = [("--endpoint", text) for text in self._settings.endpoint]
+        if path := self._settings.endpoints_file:
+            for number, line in enumerate(self._read_file(path).splitlines(), 1):
+                text = line.partition("#")[0].strip()
+                if text:
+                    lines.append((f"{path}, line {number}", text))
+        return lines
+
+    def _read_file(self, path: Path) -> str:
+        if self._is_pipe:  # A pipe can be read only once.
+            return self._file_text
+        text = read_file("--endpoints-file", path)
+        self._is_pipe = path.is_fifo()
+        if text.strip():
+            self._blank_reads = 0
+            self._file_text = text
+        else:
+            self._blank_reads += 1
+            if self._blank_reads >= _BLANK_READS_TO_EMPTY:
+                self._file_text = text
+        return self._file_text
 
     async def _resolve(self, host: str) -> str:
-        """Gateways take only IP addresses. A name keeps its address for as long as it still has it."""
+        """Returns the host's IP address, since gateways do not accept a name as the destination.
+
+        A change of address makes a new endpoint with an empty index. So a name keeps its address for as long as DNS
+        still lists that address, and also while DNS fails.
+        """
         try:
             return str(ipaddress.ip_address(host))
         except ValueError:
-            if _NUMERIC.fullmatch(host):
+            if _ENDS_IN_NUMBER.fullmatch(host):
                 raise
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            records = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
-            if host not in self._addresses:
+            if host not in self._resolved:
                 raise ValueError(f"the name {host!r} does not resolve") from error
-        else:
-            addresses = [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
-            if self._addresses.get(host) not in addresses:
-                self._addresses[host] = addresses[0]
-        return self._addresses[host]
+            return self._resolved[host]
+        ipv4_first = sorted(records, key=lambda record: record[0] != socket.AF_INET)
+        addresses = [str(socket_address[0]) for *_, socket_address in ipv4_first]
+        if self._resolved.get(host) not in addresses:
+            self._resolved[host] = addresses[0]
+        return self._resolved[host]

@@ -1,7 +1,8 @@
-"""kopf, embedded: it watches, and passes each event to the picker's loop.
+"""Watches Kubernetes resources with an embedded kopf, and passes each event to the picker's event loop.
 
-It runs on a thread and a loop of its own. On the main one it would take over SIGTERM, and cancel every other task
-when it stops. Only event handlers are used, the one kind for which kopf writes nothing and adds no finalizer.
+kopf runs in a thread with an event loop of its own. On the main loop it would take over SIGTERM, and would cancel every
+other task when it stops. Only `kopf.on.event` handlers are used, because they are the one kind of handler for which
+kopf writes nothing to the objects and adds no finalizer.
 """
 
 import asyncio
@@ -19,13 +20,17 @@ log = structlog.get_logger()
 
 
 class Watch:
+    """One run of kopf, which starts at construction. It never restarts itself: `Operator` replaces one that ended."""
+
     def __init__(self, api: Api, kinds: Sequence[Kind], on_event: Callable[[Kind, Json, bool], None]) -> None:
-        """`on_event` gets the kind, the object and whether it was deleted, on the caller's loop."""
+        """`on_event` is called on the caller's loop, with the kind, the object and whether it was deleted."""
         self.kinds = tuple(kinds)
-        self._api, self._on_event = api, on_event
-        self._loop = asyncio.get_running_loop()
+        self._api = api
+        self._on_event = on_event
+        self._caller_loop = asyncio.get_running_loop()
         self._stop = threading.Event()
-        logging.getLogger("kopf").setLevel(logging.CRITICAL)  # It logs every retry. The checks say it once.
+        # kopf would log every retry. The `membership` check reports the same problem once.
+        logging.getLogger("kopf").setLevel(logging.CRITICAL)
         self._thread = threading.Thread(target=self._run, name="kopf", daemon=True)
         self._thread.start()
 
@@ -34,26 +39,18 @@ class Watch:
         return self._thread.is_alive()
 
     def stop(self) -> None:
+        """Ask kopf to stop, without waiting for it."""
         self._stop.set()
 
     def _run(self) -> None:
         registry = kopf.OperatorRegistry()
         kopf.on.login(registry=registry)(self._log_in)
         for kind in self.kinds:
-            kopf.on.event(kind.group, kind.version, kind.plural, id=str(kind), param=kind, registry=registry)(
-                self._pass
-            )
-        settings = kopf.OperatorSettings()
-        settings.posting.enabled = False
-        settings.scanning.disabled = True  # It would need permission to watch CRDs and namespaces.
-        settings.process.ultimate_exiting_timeout = None  # Or kopf kills the process some time after it fails.
-        settings.watching.server_timeout, settings.watching.client_timeout = 60, 70
-        settings.watching.connect_timeout = settings.networking.connect_timeout = 10
-        settings.watching.reconnect_backoff = 0.5
-        settings.networking.error_backoffs = (1, 2, 3)
+            register = kopf.on.event(kind.group, kind.version, kind.plural, id=str(kind), param=kind, registry=registry)
+            register(self._forward_event)
         operator = kopf.operator(
             registry=registry,
-            settings=settings,
+            settings=_kopf_settings(),
             standalone=True,
             namespaces=[self._api.namespace],
             stop_flag=self._stop,
@@ -64,18 +61,36 @@ class Watch:
             log.warning("the watch ended and will start again", cause=type(error).__name__)
 
     async def _log_in(self, **_: Any) -> kopf.ConnectionInfo:
-        """kopf asks again when a token has expired, and the client has by then read the new one."""
-        given = self._api.configuration
-        header = given.auth_settings().get("BearerToken", {}).get("value") or ""
+        """Give kopf the credentials of `Api`. When a token expires kopf calls this again, and gets the renewed one."""
+        configuration = self._api.configuration
+        bearer = configuration.auth_settings().get("BearerToken", {})
+        header = bearer.get("value") or ""  # This has the form "Bearer TOKEN".
         return kopf.ConnectionInfo(
-            server=given.host,
-            ca_path=given.ssl_ca_cert,
-            insecure=not given.verify_ssl,
+            server=configuration.host,
+            ca_path=configuration.ssl_ca_cert,
+            insecure=not configuration.verify_ssl,
             token=header.rpartition(" ")[2] or None,
-            certificate_path=given.cert_file,
-            private_key_path=given.key_file,
+            certificate_path=configuration.cert_file,
+            private_key_path=configuration.key_file,
         )
 
-    async def _pass(self, *, event: Any, param: Any = None, **_: Any) -> None:
+    async def _forward_event(self, *, event: Any, param: Any = None, **_: Any) -> None:
+        """kopf calls this in its own thread. `param` is the Kind with which the handler was registered."""
         if not self._stop.is_set():
-            self._loop.call_soon_threadsafe(self._on_event, param, event["object"], event["type"] == "DELETED")
+            deleted = event["type"] == "DELETED"
+            self._caller_loop.call_soon_threadsafe(self._on_event, param, event["object"], deleted)
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False  # Posting would write kopf's log lines to the cluster as Events.
+    settings.scanning.disabled = True  # Scanning would need permission to watch CRDs and namespaces.
+    settings.process.ultimate_exiting_timeout = None  # By default, kopf kills the process some time after it fails.
+    # The server ends each watch request after a minute, so a connection that stays open for longer is dead.
+    settings.watching.server_timeout = 60
+    settings.watching.client_timeout = 70
+    settings.watching.connect_timeout = 10
+    settings.watching.reconnect_backoff = 0.5
+    settings.networking.connect_timeout = 10
+    settings.networking.error_backoffs = (1, 2, 3)
+    return settings
