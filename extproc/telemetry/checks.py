@@ -1,4 +1,9 @@
-"""Named health checks. A failing one gives its cause and its remedy, and is logged once, when it begins to fail."""
+"""Named health checks, through which any component tells the operator what is wrong and how to fix it.
+
+A check has a name, such as "events", and may have many subjects, such as one for each endpoint. It passes when no
+subject has a problem. Components may report as often as they like, because only changes are logged. A failing check
+never makes the replica unready.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,11 +11,16 @@ from typing import Literal
 import structlog
 
 log = structlog.get_logger()
-_SUBJECTS_SHOWN = 3
+
+# These limits keep a check's detail short in a large pool.
+_MAX_PROBLEMS_SHOWN = 3
+_MAX_SUBJECTS_SHOWN = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """The current state of one check. A check that passes may still have hints in its detail."""
+
     name: str
     ok: bool
     detail: str
@@ -18,7 +28,7 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """What an examination found. With a warning routing works, but less well than it could."""
+    """One result of `kvpick doctor`. A warning means that routing works, but less well than it could."""
 
     name: str
     level: Literal["ok", "warning", "failure"]
@@ -26,54 +36,73 @@ class Finding:
 
 
 class Checks:
+    """The current problems of every check. A check exists from the first time that it is reported."""
+
     def __init__(self) -> None:
-        self._problems: dict[str, dict[str, str]] = {}
-        self._hints: set[tuple[str, str]] = set()
+        self._problems: dict[str, dict[str, str]] = {}  # The keys are the check's name, and then the subject.
+        self._hints: set[tuple[str, str]] = set()  # Each is the name and subject of a problem that is only a hint.
 
-    def report(self, name: str, problem: str | None, subject: str = "", only_a_hint: bool = False) -> None:
-        """State what is wrong with one subject of a check, such as an endpoint, or None if nothing is.
+    def report(self, name: str, problem: str | None, subject: str = "", hint: bool = False) -> None:
+        """State what is wrong with one subject of a check, or pass None if nothing is.
 
-        A hint is shown in the same way, and does not fail the check.
+        A problem should give its cause and its fix. With `hint`, it is shown but does not fail the check.
         """
-        problems, key = self._problems.setdefault(name, {}), (name, subject)
+        problems = self._problems.setdefault(name, {})
         if problem is None and subject not in problems:
             return
-        about = {"check": name, "subject": subject} if subject else {"check": name}
-        failed = subject in problems and key not in self._hints
+        key = (name, subject)
+        was_failing = subject in problems and key not in self._hints
+        log_fields = {"check": name, "subject": subject} if subject else {"check": name}
+
         if problem is None:
             del problems[subject]
-            if failed:
-                log.info("check passes again", **about)
+            if was_failing:
+                log.info("check passes again", **log_fields)
         else:
-            if not only_a_hint and not failed:
-                log.warning("check fails", **about, detail=problem)
+            if not hint and not was_failing:
+                log.warning("check fails", **log_fields, detail=problem)
             elif subject not in problems:
-                log.info("hint", **about, detail=problem)
+                log.info("hint", **log_fields, detail=problem)
             problems[subject] = problem
-        (self._hints.add if problem and only_a_hint else self._hints.discard)(key)
+
+        if problem and hint:
+            self._hints.add(key)
+        else:
+            self._hints.discard(key)
 
     def forget(self, subject: str) -> None:
+        """Drop every problem of a subject that no longer exists, such as an endpoint that left the pool."""
         for name, problems in self._problems.items():
             problems.pop(subject, None)
             self._hints.discard((name, subject))
 
     def failing_for(self, subject: str) -> list[str]:
+        """The names of the checks that have a problem or a hint for this subject."""
         return [name for name, problems in self._problems.items() if subject in problems]
 
     def all(self) -> list[Check]:
-        return [
-            Check(name, all((name, subject) in self._hints for subject in problems), _detail(problems))
-            for name, problems in sorted(self._problems.items())
-        ]
+        """Every check, sorted by name."""
+        checks = []
+        for name, problems in sorted(self._problems.items()):
+            ok = all((name, subject) in self._hints for subject in problems)
+            checks.append(Check(name, ok, _describe(problems)))
+        return checks
 
 
-def _detail(problems: dict[str, str]) -> str:
-    """Subjects with the same problem share a sentence."""
-    subjects: dict[str, list[str]] = {}
+def _describe(problems: dict[str, str]) -> str:
+    """One text for all of a check's problems. Subjects that have the same problem are listed together before it."""
+    subjects_by_problem: dict[str, list[str]] = {}
     for subject, problem in problems.items():
-        subjects.setdefault(problem, []).append(subject)
+        subjects_by_problem.setdefault(problem, []).append(subject)
+
     sentences = []
-    for problem, names in list(subjects.items())[:_SUBJECTS_SHOWN]:
-        more = f" and {len(names) - _SUBJECTS_SHOWN} more" if len(names) > _SUBJECTS_SHOWN else ""
-        sentences.append(f"{', '.join(names[:_SUBJECTS_SHOWN])}{more}: {problem}" if names[0] else problem)
+    for problem, subjects in list(subjects_by_problem.items())[:_MAX_PROBLEMS_SHOWN]:
+        if not subjects[0]:
+            # The problem was reported with no subject, so it is about the check as a whole.
+            sentences.append(problem)
+            continue
+        listed = ", ".join(subjects[:_MAX_SUBJECTS_SHOWN])
+        if len(subjects) > _MAX_SUBJECTS_SHOWN:
+            listed += f" and {len(subjects) - _MAX_SUBJECTS_SHOWN} more"
+        sentences.append(f"{listed}: {problem}")
     return " ".join(sentences)

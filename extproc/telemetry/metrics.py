@@ -1,14 +1,20 @@
-"""Prometheus instruments. No label takes its value from a client, so the number of series is bounded by the pool."""
+"""The Prometheus counters and histograms.
+
+No label takes its value from a client, so clients cannot create new series. Gauges are not here: `diagnostics` computes
+them from the current state at each scrape.
+"""
 
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
-from extproc.telemetry.ratio import RecentRatio
 from extproc.types import Route, TokenSource
 
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
-# Each series starts at zero, or `rate` would miss the first time that a rare thing happens.
+_BUCKET_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+_REQUESTS_IN_HIT_RATE = 500
+
+# The label values of each counter that has a label. Every series is exported as zero from the start, because
+# Prometheus's `rate` misses the increment that creates a series.
 LABEL_VALUES = {
     "requests": get_args(TokenSource),
     "refusals": (
@@ -20,9 +26,21 @@ LABEL_VALUES = {
         "evicted",
     ),
     "fallbacks": (
-        *("other-path", "invalid-body", "too-large", "stored-history", "slow-body", "buffer-full", "deadline", "error"),
-        *("no-tokenizer", "no-template", "request-template", "template-error", "template-limit"),
-        *("engine-unavailable", "engine-refused"),
+        "other-path",
+        "invalid-body",
+        "too-large",
+        "stored-history",
+        "slow-body",
+        "buffer-full",
+        "deadline",
+        "error",
+        "no-tokenizer",
+        "no-template",
+        "request-template",
+        "template-error",
+        "template-limit",
+        "engine-unavailable",
+        "engine-refused",
     ),
     "responses": ("done", "unseen", "aborted", "rejected", "failed"),
     "token_source_switches": ("local", "engine", "approximate"),
@@ -31,52 +49,107 @@ LABEL_VALUES = {
 }
 
 
+class RecentRatio:
+    """The ratio of two sums, in which older observations count exponentially less."""
+
+    def __init__(self, memory: int) -> None:
+        """An observation's weight falls to about a third after `memory` later ones."""
+        self._decay = 1 - 1 / memory
+        self._numerator = 0.0
+        self._denominator = 0.0
+
+    @property
+    def value(self) -> float | None:
+        """The ratio, or None while the denominator is zero."""
+        return self._numerator / self._denominator if self._denominator else None
+
+    def add(self, numerator: float, denominator: float) -> None:
+        self._numerator = self._numerator * self._decay + float(numerator)
+        self._denominator = self._denominator * self._decay + float(denominator)
+
+
 class Metrics:
+    """One picker's instruments. They have their own registry, so that several pickers can run in one process."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.hit_rate = RecentRatio(500)
-        self.requests = self._counter("requests", "Requests routed, by where their tokens came from.", "token_source")
-        self.refusals = self._counter("refusals", "Requests that the picker answered itself.", "reason")
-        self.fallbacks = self._counter("fallbacks", "Requests routed without their exact tokens.", "reason")
-        self.responses = self._counter("responses", "Routed requests, by how they ended.", "outcome")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens routed.")
-        self.predicted_tokens = self._counter("predicted_cached_tokens", "Prompt tokens that events showed as cached.")
-        self._queried = self._counter(
-            "observed_prompt_tokens", "Prompt tokens that the engines looked up, by their count."
+
+        # Requests.
+        self.requests = self._counter("requests", "Requests routed, by the source of their token ids.", "token_source")
+        self.refusals = self._counter("refusals", "Requests that the picker rejected instead of routing.", "reason")
+        self.fallbacks = self._counter("fallbacks", "Requests routed without their exact token ids.", "reason")
+        self.responses = self._counter("responses", "Routed requests that have ended, by outcome.", "outcome")
+        stages = self._histogram(
+            "pick_stage", "Time to tokenize a request (tokens), and to choose its endpoint (choice).", "stage"
         )
-        self._found = self._counter("observed_cached_tokens", "Prompt tokens that they found cached: the tokens saved.")
-        self.switches = self._counter("token_source_switches", "Changes of an API's source of token ids.", "to")
-        self.audits = self._counter("token_audits", "Comparisons of our token ids with an engine's.", "result")
-        self.batches = self._counter("event_batches", "KV event batches applied.")
+        self.tokenize_seconds = stages.labels("tokens")
+        self.schedule_seconds = stages.labels("choice")
+        self.hold_seconds = self._histogram("hold", "Time that queued requests waited in the flow control queue.")
+
+        # Prefix cache hits.
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens in routed requests.")
+        self.predicted_tokens = self._counter(
+            "predicted_cached_tokens", "Prompt tokens that KV events showed as cached on the chosen endpoint."
+        )
+        self._engine_queried_tokens = self._counter(
+            "observed_prompt_tokens", "Prompt tokens that the engines report looking up in their prefix caches."
+        )
+        self._engine_cached_tokens = self._counter(
+            "observed_cached_tokens", "Prompt tokens that the engines report finding in their prefix caches."
+        )
+        # This is the share of recent prompt tokens that we expected to be cached. `/state` shows it.
+        self.hit_rate = RecentRatio(_REQUESTS_IN_HIT_RATE)
+
+        # Tokenization.
+        self.switches = self._counter(
+            "token_source_switches", "Times that an API switched to another source of token ids.", "to"
+        )
+        self.audits = self._counter(
+            "token_audits", "Comparisons of the picker's token ids with an engine's, by result.", "result"
+        )
+
+        # KV events.
+        self.batches = self._counter("event_batches", "KV event batches applied to the index.")
         self.event_errors = self._counter("event_errors", "KV events and batches that could not be decoded.")
-        self.gaps = self._counter("event_gaps", "Gaps in an event stream, by how they ended.", "result")
-        self.restarts = self._counter("engine_restarts", "Engine restarts that emptied an endpoint's index.")
-        self.snapshots = self._counter("snapshots_loaded", "Snapshots taken over from Redis.")
-        self.sharing_errors = self._counter("sharing_errors", "Values from Redis that were damaged or not ours.")
-        stages = self._seconds("pick_stage", "Time to get a request's tokens, and to choose and book.", "stage")
-        self.reading, self.choosing = stages.labels("tokens"), stages.labels("choice")
-        self.hold_seconds = self._seconds("hold", "How long held requests waited for their place.")
-        self.loop_lag = self._seconds("event_loop_lag", "How late the event loop runs a timer.")
-        self.event_lag = self._seconds("event_lag", "Age of the oldest event batch in each read, by its own stamp.")
-        self.sharing_seconds = self._seconds("sharing_lag", "Time for another replica's news to reach this one.")
+        self.gaps = self._counter(
+            "event_gaps", "Gaps in KV event streams: filled by a replay or a snapshot, or lost.", "result"
+        )
+        self.restarts = self._counter("engine_restarts", "Engine restarts that cleared an endpoint's indexed blocks.")
+        self.event_lag = self._histogram(
+            "event_lag", "Age of the oldest KV event batch in each read, measured from the engine's timestamp."
+        )
+
+        # Replication.
+        self.snapshots = self._counter("snapshots_loaded", "Index snapshots loaded from Redis.")
+        self.sharing_errors = self._counter(
+            "sharing_errors", "Values from Redis that were corrupt or written with a different index secret."
+        )
+        self.sharing_seconds = self._histogram("sharing_lag", "Time for another replica's update to reach this one.")
+
+        # The process.
+        self.loop_lag = self._histogram("event_loop_lag", "How late the event loop runs a timer.")
 
     def picked(self, route: Route) -> None:
+        """Count a routed request and its tokens."""
         self.requests.labels(route.token_source).inc()
         self.prompt_tokens.inc(route.tokens)
         self.predicted_tokens.inc(route.cached_tokens)
         self.hit_rate.add(route.expected_tokens, route.tokens)
 
     def observed(self, queried: float, found: float) -> None:
-        self._queried.inc(queried)
-        self._found.inc(found)
+        """Count the tokens that an engine has looked up, and found, in its prefix cache since the last scrape."""
+        self._engine_queried_tokens.inc(queried)
+        self._engine_cached_tokens.inc(found)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        counter = Counter(f"kvpick_{name}", meaning, labels, registry=self.registry)
+    def _counter(self, name: str, help_text: str, *labels: str) -> Counter:
+        """Register `kvpick_<name>_total`."""
+        counter = Counter(f"kvpick_{name}", help_text, labels, registry=self.registry)
         for value in LABEL_VALUES.get(name, ()):
             counter.labels(value)
         return counter
 
-    def _seconds(self, name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(f"kvpick_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=self.registry)
+    def _histogram(self, name: str, help_text: str, *labels: str) -> Histogram:
+        """Register `kvpick_<name>_seconds`."""
+        return Histogram(f"kvpick_{name}_seconds", help_text, labels, buckets=_BUCKET_SECONDS, registry=self.registry)
