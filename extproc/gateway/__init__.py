@@ -1,1 +1,22 @@
-"""Envoy's side: the ext-proc messages, the exchange as a state machine, the gRPC server, TLS and health."""
+"""The ext-proc server: takes requests from the gateway, asks the picker, and tells the gateway where to send them.
+
+A request passes through these modules, from the outside in:
+
+- `server`: the gRPC listeners and the health service.
+- `processor`: the loop that runs one gRPC stream and calls the picker.
+- `exchange`: the ext-proc protocol for one HTTP request, as a state machine with no I/O.
+- `messages`: reads fields from ext-proc messages, and builds the replies.
+- `responses`: finds errors and token usage in the engine's response body.
+- `outbox`: writes the replies, and joins response chunks when the event loop is overloaded.
+
+These support them:
+
+- `wire`: the protobuf classes of the ext-proc messages.
+- `tls`: the certificate of the ext-proc port.
+- `leaks`: a workaround for a memory leak in grpcio.
+- `proxy`, `envoy_config`: a local Envoy and its configuration, for use without a gateway.
+
+To support another gateway behaviour or body mode, start in `exchange`. To learn something new from responses, find it
+in `responses`, and have `exchange` emit it as a new kind of `extproc.types.ResponseEvent`. A header that clients must
+not be able to set belongs in `messages.ROUTING_HEADERS`.
+"""

@@ -1,24 +1,72 @@
-"""One HTTP request's ext-proc conversation, as a state machine with no socket in it.
+"""The ext-proc protocol for one HTTP request, as a state machine with no I/O.
 
-Messages from the gateway go into `receive`. Out come replies to send, in order, mixed with what the caller must
-act on: `bytes` of a response to hand back; a `Request`, to be answered through `route` or `refuse`; `Responded`;
-`FirstChunk`; and `Usage`.
+The gateway opens one gRPC stream for each HTTP request. It sends a message for each phase: the request's headers, body
+and trailers, and then the response's. `Exchange.receive` takes one message and returns the `Event`s that it causes.
+
+The request's body mode decides when we route, and which reply carries the destination:
+
+- FULL_DUPLEX_STREAMED: the gateway sends the headers and every chunk without waiting for replies, and keeps no copy.
+  We route when the body ends, put the destination in the reply to the headers, and then send the body back.
+- BUFFERED and BUFFERED_PARTIAL: the gateway waits for our reply to the headers, and then sends the body as one message.
+  The reply to the body carries the destination.
+- NONE and STREAMED: the gateway chooses the upstream as soon as we reply to the headers, so we route without the body.
+
+The request and the response each have their own state, because an engine may respond before the request has ended.
+
+The request (`RequestState`):
+
+    READING     -> COMPLETE     The body ended, or there is none to wait for. The `Request` is emitted.
+    READING     -> FORWARDING   `give_up`: the body is too slow, or the buffer is full. The `Request` is emitted.
+    FORWARDING  -> COMPLETE     The last chunk of the body arrived.
+    any state   -> REFUSED      `refuse`: the body is too large, or the picker rejected the request.
+
+Only leaving READING emits the `Request`, so it is emitted at most once. In REFUSED every message is ignored.
+
+The response (`ResponseState`):
+
+    NOT_STARTED           -> AWAITING_FIRST_TOKEN   The headers of an event stream arrived: `ResponseStarted`.
+    NOT_STARTED           -> RELAYING               Any other headers arrived: `ResponseStarted`.
+    AWAITING_FIRST_TOKEN  -> RELAYING               The first bytes arrived: `FirstToken`. If they hold an error, a
+                                                    second `ResponseStarted` with the error's status is emitted instead.
+
+`Exchange.outcome` says how the request would count if the stream ended now. It starts as ABORTED. It becomes DONE once
+the engine has finished, or UNSEEN if the response is an event stream whose body the gateway will not send us.
+
+A message that is repeated or out of order never raises. Every streamed token passes through `receive` and
+`_on_response_body`, so those two do as little as they can.
 """
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 from extproc.gateway import messages, responses
-from extproc.types import Outcome, RefusedError, Request, Route
+from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
+from extproc.types import FirstToken, Outcome, RefusedError, Request, ResponseEvent, ResponseStarted, Route, Usage
 
-# The conformance suite's two test headers, and the one that asks its echo server to set a response header.
-_SELECT, _REPORT, _ECHO = "test-epp-endpoint-selection", "x-conformance-test-served-endpoint", "x-echo-set-header"
-_ALWAYS_READ = 64 * 1024  # So that large bodies cannot cost small ones their routing.
-DEBUG = "x-kvpick"
+_DEBUG_HEADER = "x-kvpick"
+# The conformance suite names the endpoints to choose from in the first header, and reads the endpoint that served in
+# the second. The third asks the suite's echo server to set a response header.
+_CONFORMANCE_SUBSET = "test-epp-endpoint-selection"
+_CONFORMANCE_SERVED = "x-conformance-test-served-endpoint"
+_CONFORMANCE_ECHO = "x-echo-set-header"
+# A body up to this size is read even when the buffer is full, so that large requests cannot spoil small ones' routing.
+_SMALL_BODY_BYTES = 64 * 1024
+
+# A chunk of the response body, other than the last. It is not yet a reply, so that the outbox can join it to others.
+ResponseChunk = bytes
+
+# The caller handles each event in order:
+# - ProcessingResponse: send it to the gateway.
+# - ResponseChunk: send it back to the gateway.
+# - Request: ask the picker, call `route` or `refuse`, and send the replies that it returns.
+# - ResponseEvent: tell the picker.
+Event = ProcessingResponse | ResponseChunk | Request | ResponseEvent
 
 
 class BodyMode(IntEnum):
+    """Envoy's `ProcessingMode.BodySendMode`."""
+
     NONE = 0
     STREAMED = 1
     BUFFERED = 2
@@ -26,209 +74,288 @@ class BodyMode(IntEnum):
     FULL_DUPLEX_STREAMED = 4
 
 
-_DUPLEX = int(BodyMode.FULL_DUPLEX_STREAMED)  # Reading an enum's member is slow, and each streamed token does.
+class RequestState(Enum):
+    READING = auto()  # We are waiting for the headers, or collecting the body.
+    FORWARDING = auto()  # The request was emitted before its body ended. Later chunks are sent straight back.
+    COMPLETE = auto()  # The request was emitted, and we need no more of its body.
+    REFUSED = auto()  # We answered the client ourselves.
+
+
+class ResponseState(Enum):
+    NOT_STARTED = auto()
+    AWAITING_FIRST_TOKEN = auto()  # An engine sends a stream's headers before it does any work, so prefill goes on.
+    RELAYING = auto()  # Chunks are only searched for token usage and for the end of the stream.
+
+
+# Every streamed token is checked against these, and looking up a member on its enum class is slow in Python 3.11.
+_DUPLEX = int(BodyMode.FULL_DUPLEX_STREAMED)
+_REFUSED = RequestState.REFUSED
+_AWAITING_FIRST_TOKEN = ResponseState.AWAITING_FIRST_TOKEN
 
 
 @dataclass(frozen=True, slots=True)
 class Rules:
+    """The settings that apply to every exchange."""
+
     max_body_bytes: int
-    # For gateways too old to state their modes in the first message.
+    # These modes are assumed for gateways too old to state their own in the first message.
     request_mode: int = BodyMode.FULL_DUPLEX_STREAMED
     response_mode: int = BodyMode.FULL_DUPLEX_STREAMED
-    buffered_patience: float = 0.15
-    conformance: bool = False
-    debug_header: bool = False
-    body_seconds: float = 30.0
+    pick_timeout: float = 0.15  # Seconds that a pick may take outside duplex mode, where the gateway times our reply.
+    conformance: bool = False  # Whether to obey the conformance suite's test headers.
+    debug_header: bool = False  # Whether to describe the pick in a response header.
+    body_timeout: float = 30.0  # Seconds to wait for a request's body before we route without it.
 
 
 @dataclass(slots=True)
 class Buffer:
-    """The room for request bodies, which all exchanges share."""
+    """The memory budget for request bodies, in bytes, which all exchanges share. Small bodies may overdraw it."""
 
     free: int
 
 
-@dataclass(frozen=True, slots=True)
-class Responded:
-    status: int
-    served_by: str | None
-
-
-class FirstChunk:
-    """The first bytes of a streamed response. Its headers are no such sign: engines send them before any work."""
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    cached_tokens: int
-
-
 class Exchange:
-    def __init__(self, rules: Rules, buffer: Buffer) -> None:
-        self._rules, self._buffer = rules, buffer
-        self._request_mode, self._response_mode = rules.request_mode, rules.response_mode
-        self._request = Request("")
-        self._chunks: list[bytes] = []
-        self._original = b""  # The picker may put another body in the request.
-        self._size = self._charged = 0
-        self._passing = False  # It was routed before its body had all come.
-        self._report: dict[str, str] = {}
-        self._asked_in: str | None = None  # The phase of the message that completed the request.
-        self._awaits_first_chunk = False
-        self.refused: RefusedError | None = None
-        self.outcome = Outcome.ABORTED  # What it would mean if the stream ended now.
+    """The state of one ext-proc stream. The caller must call `release` when the stream ends, however it ends."""
 
-    def receive(self, message: Any) -> list[Any]:
+    def __init__(self, rules: Rules, buffer: Buffer) -> None:
+        self._rules = rules
+        self._buffer = buffer
+        self._request_mode = rules.request_mode
+        self._response_mode = rules.response_mode
+
+        self._request_state = RequestState.READING
+        self._request = Request("")
+        self._emitted_in: str | None = None  # The phase in which the `Request` was emitted.
+        self._chunks: list[bytes] = []
+        self._original_body = b""  # The picker replaces the request's body when it rewrites the model name.
+        self._received_bytes = 0
+        self._buffered_bytes = 0  # What this exchange has taken from the shared buffer.
+        self.refusal: RefusedError | None = None
+
+        self._response_state = ResponseState.NOT_STARTED
+        self._added_response_headers: dict[str, str] = {}
+        self.outcome = Outcome.ABORTED
+
+    @property
+    def collecting(self) -> bool:
+        """Whether we hold the start of a body. The caller must then call `give_up` if the rest takes too long."""
+        return bool(self._chunks)
+
+    def receive(self, message: ProcessingRequest) -> list[Event]:
+        """Take the gateway's next message."""
         phase = message.WhichOneof("request")
-        if self.refused or phase is None:
+        if self._request_state is _REFUSED or phase is None:
             return []
         if phase == "response_body":
-            return self._response_body(message.response_body)
+            return self._on_response_body(message.response_body)
+
         if message.HasField("protocol_config"):
             self._request_mode = message.protocol_config.request_body_mode
             self._response_mode = message.protocol_config.response_body_mode
         if phase == "response_headers":
-            return self._response_headers(message)
+            return self._on_response_headers(message)
         if phase == "response_trailers":
-            self.outcome = Outcome.DONE
-            return [messages.proceed(phase)]
-        if (subset := messages.read_subset(message)) is not None:
+            return self._on_response_trailers()
+
+        # The subset hint may come with any of the request's messages.
+        subset = messages.read_subset(message)
+        if subset is not None:
             self._request.subset = subset
         if phase == "request_headers":
-            return [] if self._asked_in else self._request_headers(message.request_headers)
+            return self._on_request_headers(message.request_headers)
         if phase == "request_body":
-            return self._request_body(message.request_body)
-        if self._duplex and not self._asked_in:
-            return self._ask(phase)
-        return [messages.proceed(phase)]
+            return self._on_request_body(message.request_body)
+        return self._on_request_trailers()
 
-    def route(self, route: Route) -> list[Any]:
-        phase, body = self._asked_in, self._request.body
+    def route(self, route: Route) -> list[ProcessingResponse]:
+        """Answer the emitted `Request` with its destination, and return the replies to send."""
+        phase = self._emitted_in
         assert phase is not None, "there is no request to route yet"
-        rewritten, growth = body is not self._original, len(body) - len(self._original)
-        self.release()  # The response may take minutes.
-        if self._rules.debug_header:
-            self._report[DEBUG] = "; ".join(f"{name}={value}" for name, value in route.summary().items())
-        if self._rules.conformance:
-            route.headers[_ECHO] = f"{_REPORT}:{route.addresses[0]}"
-        if growth and (declared := _number(self._request.headers.get("content-length"))):
-            route.headers["content-length"] = str(declared + growth)
-        replies = [messages.destination("request_headers" if self._duplex else phase, route, self._forged())]
-        if rewritten and not self._duplex:
-            replies[0].request_body.response.body_mutation.body = body
-        if not self._duplex or phase == "request_headers":
-            return replies
-        if phase == "request_body":
-            return replies + messages.echo(phase, body, last=not self._passing)
-        return replies + (messages.echo("request_body", body, last=False) if body else []) + [messages.proceed(phase)]
+        body = self._request.body
+        rewritten = body is not self._original_body
+        self._add_headers(route, body_growth=len(body) - len(self._original_body))
+        # The body is released now, because the response may take minutes.
+        self.release()
 
-    def refuse(self, error: RefusedError) -> list[Any]:
-        self.refused = error
+        if not self._duplex:
+            reply = messages.destination(phase, route, self._client_routing_headers())
+            if rewritten:
+                reply.request_body.response.body_mutation.body = body
+            return [reply]
+
+        # In duplex mode nothing has been answered yet, so each phase received so far gets its reply now.
+        replies = [messages.destination("request_headers", route, self._client_routing_headers())]
+        if phase == "request_body":
+            body_ended = self._request_state is not RequestState.FORWARDING
+            replies += messages.echo("request_body", body, last=body_ended)
+        elif phase == "request_trailers":
+            if body:
+                replies += messages.echo("request_body", body, last=False)
+            replies.append(messages.proceed("request_trailers"))
+        return replies
+
+    def refuse(self, error: RefusedError) -> list[ProcessingResponse]:
+        """Answer the client with this error, and return the replies to send."""
+        self._request_state = RequestState.REFUSED
+        self.refusal = error
         self.release()
         return [messages.refusal(error)]
 
-    @property
-    def collecting(self) -> bool:
-        """Whether we hold a part of a body, and so must not wait for ever for the rest."""
-        return bool(self._chunks)
-
-    def give_up(self, reason: str) -> list[Any]:
-        """Route on load, and pass the rest of the body as it comes."""
-        self._request.skip_reason, self._passing = reason, True
-        return self._ask("request_body")
+    def give_up(self, reason: str) -> list[Event]:
+        """Stop collecting the body: have the request routed on load, and forward the rest as it arrives."""
+        self._request.skip_reason = reason
+        return self._emit_request("request_body", RequestState.FORWARDING)
 
     def release(self) -> None:
+        """Drop the request's body and return its bytes to the shared buffer. Calling this again does nothing."""
         self._chunks.clear()
-        self._request.body = self._original = b""
-        self._buffer.free += self._charged
-        self._charged = 0
+        self._request.body = b""
+        self._original_body = b""
+        self._buffer.free += self._buffered_bytes
+        self._buffered_bytes = 0
 
     @property
     def _duplex(self) -> bool:
         return self._request_mode == _DUPLEX
 
-    def _request_headers(self, message: Any) -> list[Any]:
-        headers = self._request.headers = messages.read_headers(message)
+    def _on_request_headers(self, message: Any) -> list[Event]:
+        if self._request_state is not RequestState.READING:
+            return []
+        headers = messages.read_headers(message)
+        self._request.headers = headers
         self._request.path = headers.get(":path", "")
         if _number(headers.get("content-length")) > self._rules.max_body_bytes:
-            return self._too_large()
+            return self._refuse_too_large()
         if not self._duplex:
-            self._request.timeout = self._rules.buffered_patience  # Such a gateway waits only so long for an answer.
+            self._request.timeout = self._rules.pick_timeout
+
         if message.end_of_stream or self._request_mode in (BodyMode.NONE, BodyMode.STREAMED):
-            return self._ask("request_headers")
+            return self._emit_request("request_headers", RequestState.COMPLETE)
         if self._duplex:
             return []
-        # A buffering gateway sends the body only after this answer.
-        return [messages.proceed("request_headers", remove=self._forged())]
+        # A buffering gateway sends the body only after it has our reply to the headers.
+        return [messages.proceed("request_headers", remove=self._client_routing_headers())]
 
-    def _request_body(self, message: Any) -> list[Any]:
-        if self._asked_in and not self._passing:
-            # Envoy has been seen to repeat the last chunk of a duplex body.
+    def _on_request_body(self, message: Any) -> list[Event]:
+        if self._request_state is RequestState.COMPLETE:
+            # Envoy has been seen to repeat the last chunk of a duplex body, and echoing it would corrupt the request.
+            # In STREAMED mode every chunk arrives in this state, and each one needs a reply.
             return [] if self._duplex else [messages.proceed("request_body")]
-        chunk = message.body
-        self._size += len(chunk)
-        if self._size > self._rules.max_body_bytes:
-            return self._too_large()
-        if self._passing:
-            self._passing = not message.end_of_stream
-            return messages.echo("request_body", chunk, message.end_of_stream)
-        self._chunks.append(chunk)
-        self._charged += len(chunk)
-        self._buffer.free -= len(chunk)
-        if self._buffer.free < 0 and self._size > _ALWAYS_READ:
-            self._request.skip_reason = "buffer-full"
-        # A buffered body comes whole, without the end flag if trailers follow.
-        if message.end_of_stream or not self._duplex:
-            return self._ask("request_body")
-        return self.give_up(self._request.skip_reason) if self._request.skip_reason else []
 
-    def _response_headers(self, message: Any) -> list[Any]:
+        chunk = message.body
+        self._received_bytes += len(chunk)
+        if self._received_bytes > self._rules.max_body_bytes:
+            return self._refuse_too_large()
+        if self._request_state is RequestState.FORWARDING:
+            if message.end_of_stream:
+                self._request_state = RequestState.COMPLETE
+            return [*messages.echo("request_body", chunk, last=message.end_of_stream)]
+
+        self._chunks.append(chunk)
+        self._buffered_bytes += len(chunk)
+        self._buffer.free -= len(chunk)
+        if self._buffer.free < 0 and self._received_bytes > _SMALL_BODY_BYTES:
+            self._request.skip_reason = "buffer-full"
+        # A buffered body is always one message, but it lacks `end_of_stream` if trailers follow.
+        if message.end_of_stream or not self._duplex:
+            return self._emit_request("request_body", RequestState.COMPLETE)
+        if self._request.skip_reason:
+            return self.give_up(self._request.skip_reason)
+        return []
+
+    def _on_request_trailers(self) -> list[Event]:
+        # When a request has trailers, no chunk carries `end_of_stream`, so the trailers end a duplex body.
+        if self._duplex and self._request_state is RequestState.READING:
+            return self._emit_request("request_trailers", RequestState.COMPLETE)
+        return [messages.proceed("request_trailers")]
+
+    def _on_response_headers(self, message: ProcessingRequest) -> list[Event]:
         headers = messages.read_headers(message.response_headers)
-        streams = headers.get("content-type", "").startswith("text/event-stream")
-        if message.response_headers.end_of_stream or not streams:
-            self.outcome = Outcome.DONE  # An engine sends the headers of a whole response once it has computed it.
+        is_event_stream = headers.get("content-type", "").startswith("text/event-stream")
+        if message.response_headers.end_of_stream or not is_event_stream:
+            # An engine sends the headers of a non-streaming response only after it has generated all of it.
+            self.outcome = Outcome.DONE
         elif self._response_mode == BodyMode.NONE:
             self.outcome = Outcome.UNSEEN
-        self._awaits_first_chunk = streams and self._response_mode != BodyMode.BUFFERED
-        responded = Responded(_number(headers.get(":status")), messages.read_served(message))
-        if self._rules.conformance and responded.served_by:
-            self._report[_REPORT] = responded.served_by
-        # The news comes first: once the gateway has its answer, it may end the stream before we go on.
-        return [responded, messages.proceed("response_headers", self._report)]
 
-    def _response_body(self, message: Any) -> list[Any]:
-        chunk, last = message.body, message.end_of_stream
-        if self._response_mode == _DUPLEX:
-            out = messages.echo("response_body", chunk, last) if last else [chunk]
+        # A buffered event stream reaches us only when it has ended, so it does not show when the first token came.
+        if is_event_stream and self._response_mode != BodyMode.BUFFERED:
+            self._response_state = ResponseState.AWAITING_FIRST_TOKEN
         else:
-            out = [messages.proceed("response_body")]
-        if self._awaits_first_chunk and chunk:
-            self._awaits_first_chunk = False
-            if status := responses.error_status(chunk):
-                return [Responded(status, None), *out]
-            out.insert(0, FirstChunk())
-        if (cached := responses.cached_tokens(chunk)) is not None:
-            out.insert(0, Usage(cached))
-        # Many clients hang up as soon as they read the closing event, before the engine ends the stream.
+            self._response_state = ResponseState.RELAYING
+
+        started = ResponseStarted(_number(headers.get(":status")), messages.read_served(message))
+        if self._rules.conformance and started.served_by:
+            self._added_response_headers[_CONFORMANCE_SERVED] = started.served_by
+        # The picker is told first, because the gateway may cancel the stream as soon as it has our reply.
+        return [started, messages.proceed("response_headers", self._added_response_headers)]
+
+    def _on_response_body(self, message: Any) -> list[Event]:
+        chunk = message.body
+        last = message.end_of_stream
+        events: list[Event]
+        if self._response_mode != _DUPLEX:
+            events = [messages.proceed("response_body")]
+        elif last:
+            events = [*messages.echo("response_body", chunk, last=True)]
+        else:
+            events = [chunk]
+
+        # As with the headers, events for the picker go before the reply.
+        if self._response_state is _AWAITING_FIRST_TOKEN and chunk:
+            self._response_state = ResponseState.RELAYING
+            status = responses.error_status(chunk)
+            if status is not None:
+                return [ResponseStarted(status, None), *events]
+            events.insert(0, FirstToken())
+        cached_tokens = responses.cached_tokens(chunk)
+        if cached_tokens is not None:
+            events.insert(0, Usage(cached_tokens))
+        # Many clients disconnect as soon as they read the closing event, before the engine ends the stream.
         if last or chunk.endswith(responses.CLOSING_EVENT):
             self.outcome = Outcome.DONE
-        return out
+        return events
 
-    def _ask(self, phase: str) -> list[Any]:
-        self._asked_in = phase
-        self._request.body = self._original = b"".join(self._chunks)
+    def _on_response_trailers(self) -> list[Event]:
+        self.outcome = Outcome.DONE
+        return [messages.proceed("response_trailers")]
+
+    def _emit_request(self, phase: str, next_state: RequestState) -> list[Event]:
+        """Leave READING, and hand the request to the caller with as much of its body as has arrived."""
+        self._request_state = next_state
+        self._emitted_in = phase
+        self._original_body = b"".join(self._chunks)
         self._chunks.clear()
-        if self._rules.conformance and (selected := messages.split_names(self._request.headers.get(_SELECT, ""))):
-            self._request.subset = selected
+        self._request.body = self._original_body
+        if self._rules.conformance:
+            subset = messages.split_names(self._request.headers.get(_CONFORMANCE_SUBSET, ""))
+            if subset:
+                self._request.subset = subset
         return [self._request]
 
-    def _forged(self) -> list[str]:
-        return [name for name in messages.ROUTING_HEADERS if name in self._request.headers]
+    def _refuse_too_large(self) -> list[Event]:
+        error = RefusedError(413, "rejected-too-large", f"The request body is over {self._rules.max_body_bytes} bytes.")
+        return [*self.refuse(error)]
 
-    def _too_large(self) -> list[Any]:
-        limit = self._rules.max_body_bytes
-        return self.refuse(RefusedError(413, "rejected-too-large", f"The request body is over {limit} bytes."))
+    def _add_headers(self, route: Route, body_growth: int) -> None:
+        """Add the headers that follow from a route: the request's to `route`, and the response's for later."""
+        if self._rules.debug_header:
+            summary = "; ".join(f"{name}={value}" for name, value in route.summary().items())
+            self._added_response_headers[_DEBUG_HEADER] = summary
+        if self._rules.conformance:
+            route.headers[_CONFORMANCE_ECHO] = f"{_CONFORMANCE_SERVED}:{route.addresses[0]}"
+        if body_growth:
+            content_length = _number(self._request.headers.get("content-length"))
+            if content_length:
+                route.headers["content-length"] = str(content_length + body_growth)
+
+    def _client_routing_headers(self) -> list[str]:
+        """The routing headers that the client sent, which must be removed."""
+        return [name for name in messages.ROUTING_HEADERS if name in self._request.headers]
 
 
 def _number(text: str | None) -> int:
-    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 20 else 0
+    """The value of a numeric header, or 0 if it is missing or malformed."""
+    if text and text.isascii() and text.isdigit() and len(text) < 20:
+        return int(text)
+    return 0

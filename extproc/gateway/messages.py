@@ -1,73 +1,107 @@
-"""Reading what the gateway sends and writing what we answer. Which message comes when is the exchange's business."""
+"""Reads fields from the gateway's ext-proc messages, and builds our replies. `exchange` decides which reply goes when.
+
+A `phase` is the name of the field that a message has set, such as "request_headers" or "response_body". The reply to a
+message sets the field of the same name.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from extproc.gateway.wire import ProcessingResponse
+from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
 from extproc.scheduling import policies
 from extproc.types import RefusedError, Route
 
 DESTINATION = "x-gateway-destination-endpoint"
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
-# Gateways and engine sidecars obey these, so a client's copy would let it choose where requests are sent.
+_SERVED = f"{DESTINATION}-served"
+_SUBSET = f"{DESTINATION}-subset"
+_SCORES = f"{DESTINATION}-scores"
+
+# These headers are removed from every request. Gateways and engine sidecars obey them, so a client that set them could
+# choose where its request is sent.
 ROUTING_HEADERS = (
-    *(DESTINATION, f"{DESTINATION}-served", f"{DESTINATION}-subset", f"{DESTINATION}-scores", DROPPED_REASON),
-    *("x-prefiller-host-port", "x-encoder-hosts-ports", "x-kv-cache-source-host-port", "x-data-parallel-host-port"),
+    DESTINATION,
+    _SERVED,
+    _SUBSET,
+    _SCORES,
+    DROPPED_REASON,
+    "x-prefiller-host-port",
+    "x-encoder-hosts-ports",
+    "x-kv-cache-source-host-port",
+    "x-data-parallel-host-port",
     *policies.HEADERS,
-    *("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms"),
-    *("x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"),
+    "x-llm-d-slo-ttft-ms",
+    "x-llm-d-slo-tpot-ms",
+    "x-slo-ttft-ms",
+    "x-slo-tpot-ms",
+    "x-llm-d-video-fps",
+    "x-llm-d-video-duration-seconds",
+    "x-llm-d-video-resolution",
 )
-_OVERWRITE_OR_ADD = 2
-CHUNK_BYTES = 62_000  # The protocol recommends at most 64 KB.
+
+CHUNK_BYTES = 62_000  # Envoy recommends at most 64 KB of body in one reply.
+_OVERWRITE_IF_EXISTS_OR_ADD = 2  # This is a value of Envoy's `HeaderAppendAction`.
 
 
 def read_headers(message: Any) -> dict[str, str]:
-    return {each.key.lower(): each.raw_value.decode("latin-1") or each.value for each in message.headers.headers}
+    """The headers of an `HttpHeaders` message. Envoy puts each value in `raw_value`, and older gateways in `value`."""
+    return {
+        header.key.lower(): header.raw_value.decode("latin-1") or header.value for header in message.headers.headers
+    }
 
 
-def read_subset(message: Any) -> frozenset[str] | None:
-    """The hint may be a list, one string with commas, or a list of such strings."""
-    if (hint := _metadata(message, "envoy.lb.subset_hint", f"{DESTINATION}-subset")) is None:
+def read_subset(message: ProcessingRequest) -> frozenset[str] | None:
+    """The endpoints that the gateway restricts this request to, or None if the message has no subset hint."""
+    hint = _read_metadata(message, "envoy.lb.subset_hint", _SUBSET)
+    if hint is None:
         return None
-    return split_names(hint.string_value, *(item.string_value for item in hint.list_value.values))
+    # The hint may be a comma-separated string, or a list of such strings.
+    listed = [item.string_value for item in hint.list_value.values]
+    return split_names(hint.string_value, *listed)
 
 
 def split_names(*texts: str) -> frozenset[str]:
-    return frozenset(name.strip() for text in texts for name in text.split(",")) - {""}
+    """The non-empty names in some comma-separated lists."""
+    names = ",".join(texts).split(",")
+    return frozenset(name.strip() for name in names) - {""}
 
 
-def read_served(message: Any) -> str | None:
-    served = _metadata(message, "envoy.lb", f"{DESTINATION}-served")
-    return None if served is None else served.string_value or None
+def read_served(message: ProcessingRequest) -> str | None:
+    """The endpoint that served the request, if the gateway reports it. After a retry it is not the one we picked."""
+    served = _read_metadata(message, "envoy.lb", _SERVED)
+    if served is None:
+        return None
+    return served.string_value or None
 
 
-def proceed(phase: str, headers: Mapping[str, str] | None = None, remove: Iterable[str] = ()) -> Any:
-    """Let a message of this phase through, with its headers changed if asked."""
+def proceed(phase: str, headers: Mapping[str, str] | None = None, remove: Iterable[str] = ()) -> ProcessingResponse:
+    """A reply that lets the gateway continue, after it has set `headers` and removed those in `remove`."""
     reply = ProcessingResponse()
     answer = getattr(reply, phase)
-    answer.SetInParent()
+    answer.SetInParent()  # Protobuf would otherwise leave out a field that is empty.
     if headers or remove:
         _set_headers(answer.response.header_mutation, headers or {})
         answer.response.header_mutation.remove_headers.extend(remove)
     return reply
 
 
-def destination(phase: str, route: Route, remove: Iterable[str]) -> Any:
-    """Gateways differ in which they read, so the address goes in both a header and the metadata."""
+def destination(phase: str, route: Route, remove: Iterable[str]) -> ProcessingResponse:
+    """A reply that names the endpoint. Some gateways read a header and others the metadata, so it sets both."""
     headers = {DESTINATION: ",".join(route.addresses), **route.headers}
     reply = proceed(phase, headers, [name for name in remove if name not in headers])
     getattr(reply, phase).response.clear_route_cache = True
     metadata = reply.dynamic_metadata.fields["envoy.lb"].struct_value.fields
     metadata[DESTINATION].string_value = headers[DESTINATION]
     for address, score in route.scores.items():
-        metadata[f"{DESTINATION}-scores"].struct_value.fields[address].number_value = score
+        metadata[_SCORES].struct_value.fields[address].number_value = score
     return reply
 
 
-def echo(phase: str, body: bytes, last: bool) -> list[Any]:
-    """Hand back a body of which the gateway kept no copy. Even an empty one is answered, to carry its end flag."""
+def echo(phase: str, body: bytes, last: bool) -> list[ProcessingResponse]:
+    """The replies that send body bytes back in duplex mode, where the gateway keeps no copy of them."""
     replies = []
+    # An empty body still gets one reply, to carry `end_of_stream`.
     for start in range(0, len(body) or 1, CHUNK_BYTES):
         reply = ProcessingResponse()
         chunk = getattr(reply, phase).response.body_mutation.streamed_response
@@ -77,24 +111,31 @@ def echo(phase: str, body: bytes, last: bool) -> list[Any]:
     return replies
 
 
-def refusal(error: RefusedError) -> Any:
+def refusal(error: RefusedError) -> ProcessingResponse:
+    """A reply that has the gateway answer the client itself, with an error in OpenAI's format."""
+    body = {"error": {"message": str(error), "type": error.reason, "code": error.status}}
+    headers = {"content-type": "application/json", DROPPED_REASON: error.reason}
+    if error.retry_after:
+        headers["retry-after"] = str(error.retry_after)
+
     reply = ProcessingResponse()
     answer = reply.immediate_response
     answer.status.code = error.status
     answer.details = error.reason
-    answer.body = json.dumps({"error": {"message": str(error), "type": error.reason, "code": error.status}}).encode()
-    retry = {"retry-after": str(error.retry_after)} if error.retry_after else {}
-    _set_headers(answer.headers, {"content-type": "application/json", DROPPED_REASON: error.reason, **retry})
+    answer.body = json.dumps(body).encode()
+    _set_headers(answer.headers, headers)
     return reply
 
 
 def _set_headers(mutation: Any, headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
-        option = mutation.set_headers.add(append_action=_OVERWRITE_OR_ADD)
-        option.header.key, option.header.raw_value = name, value.encode("latin-1")
+        option = mutation.set_headers.add(append_action=_OVERWRITE_IF_EXISTS_OR_ADD)
+        option.header.key = name
+        option.header.raw_value = value.encode("latin-1")
 
 
-def _metadata(message: Any, namespace: str, key: str) -> Any:
+def _read_metadata(message: ProcessingRequest, namespace: str, key: str) -> Any:
+    """The protobuf `Value` under this key of the message's dynamic metadata, or None."""
     if not message.HasField("metadata_context"):
         return None
     struct = message.metadata_context.filter_metadata.get(namespace)

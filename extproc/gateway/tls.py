@@ -1,4 +1,4 @@
-"""The ext-proc port's certificate: one made at start-up, or a supplied pair that is read again when it rotates."""
+"""The ext-proc port's certificate: self-signed at start-up, or read from --cert-path and reloaded when it rotates."""
 
 import datetime
 from pathlib import Path
@@ -12,30 +12,36 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from extproc.settings import SettingsError
 from extproc.telemetry.checks import Checks
 
+# A private key and its certificate chain, both in PEM.
+KeyPair = tuple[bytes, bytes]
+
 
 def credentials(folder: Path | None, checks: Checks) -> Any:
+    """gRPC server credentials from the tls.key and tls.crt in `folder`, or self-signed ones if it is None."""
     if folder is None:
         return grpc.ssl_server_credentials([self_signed()])
-    current = _read(folder)
+    current = _read_pair(folder)
     checks.report("certificate", None)
 
-    def rotated() -> Any:
-        """gRPC asks before each new connection. None keeps the pair in use."""
+    def reload() -> Any:
+        """gRPC calls this before each new connection. Returning None keeps the current certificate."""
         nonlocal current
         try:
-            pair = _read(folder)
+            pair = _read_pair(folder)
         except SettingsError as error:
-            checks.report("certificate", f"{error}. The previous certificate stays in use until this is mended.")
+            checks.report("certificate", f"{error}. The previous certificate stays in use until this is fixed.")
             return None
         checks.report("certificate", None)
-        previous, current = current, pair
-        return None if pair == previous else grpc.ssl_server_certificate_configuration([pair])
+        if pair == current:
+            return None
+        current = pair
+        return grpc.ssl_server_certificate_configuration([pair])
 
-    return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([current]), rotated)
+    return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([current]), reload)
 
 
-def self_signed() -> tuple[bytes, bytes]:
-    """A key and its certificate. Gateways encrypt this hop but do not verify it."""
+def self_signed() -> KeyPair:
+    """A new key and certificate. That is enough for gateways, which encrypt this connection but do not verify it."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "kvpick")])
     now = datetime.datetime.now(datetime.UTC)
@@ -47,16 +53,20 @@ def self_signed() -> tuple[bytes, bytes]:
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return private, certificate.public_bytes(pem)
+    key_pem = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return key_pem, certificate.public_bytes(pem)
 
 
-def _read(folder: Path) -> tuple[bytes, bytes]:
+def _read_pair(folder: Path) -> KeyPair:
+    """Read both files and check that they match, because a rotation may have replaced only one of them so far."""
     try:
-        key, chain = (folder / "tls.key").read_bytes(), (folder / "tls.crt").read_bytes()
-        public = serialization.load_pem_private_key(key, None, unsafe_skip_rsa_key_validation=True).public_key()
-        if public != x509.load_pem_x509_certificate(chain).public_key():
-            raise ValueError("the key is not the certificate's")
+        key_pem = (folder / "tls.key").read_bytes()
+        chain_pem = (folder / "tls.crt").read_bytes()
+        # Validating an RSA key is slow, and this runs for every new connection.
+        key = serialization.load_pem_private_key(key_pem, None, unsafe_skip_rsa_key_validation=True)
+        certificate = x509.load_pem_x509_certificate(chain_pem)
+        if key.public_key() != certificate.public_key():
+            raise ValueError("the key does not match the certificate")
     except (OSError, ValueError, TypeError) as error:
         raise SettingsError(f"--cert-path {folder} must hold a matching tls.crt and tls.key: {error}") from error
-    return key, chain
+    return key_pem, chain_pem

@@ -1,4 +1,4 @@
-"""Writes that fail on a real gRPC stream, weighed by the C allocator."""
+"""A write that fails on a real gRPC stream must not leak, as measured by the C allocator."""
 
 import asyncio
 import ctypes
@@ -27,7 +27,7 @@ def native_bytes():
     return mallinfo().in_use
 
 
-def leave(channel):
+def open_and_cancel_streams(channel):
     for _ in range(WRITES):
         requests = queue.Queue()
         call = channel.stream_stream("/Test/Leave")(iter(requests.get, None))
@@ -37,7 +37,8 @@ def leave(channel):
 
 
 async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
-    ended, bench = asyncio.Queue(), Bench(1)
+    ended = asyncio.Queue()
+    bench = Bench(1)
     processor = Processor(bench.picker, Rules(1), Buffer(1), bench.metrics, None)
 
     async def handle(_, context):
@@ -48,14 +49,14 @@ async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
             await context.read()
             return ProcessingRequest(request_headers={"end_of_stream": True})
 
-        late = SimpleNamespace(read=read, write=lambda reply: context.write(reply.SerializeToString()))
+        late_context = SimpleNamespace(read=read, write=lambda reply: context.write(reply.SerializeToString()))
         try:
-            await processor._process(None, late)
+            await processor._process(None, late_context)
         finally:
             ended.put_nowait(None)
 
-    async def weigh(channel):
-        await asyncio.to_thread(leave, channel)
+    async def bytes_after_round(channel):
+        await asyncio.to_thread(open_and_cancel_streams, channel)
         for _ in range(WRITES):
             await asyncio.wait_for(ended.get(), 30)
         return native_bytes()
@@ -66,9 +67,9 @@ async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
     await server.start()
     try:
         with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            warm, first, second = [await weigh(channel) for _ in range(3)]
+            warm, first, second = [await bytes_after_round(channel) for _ in range(3)]
     finally:
         await server.stop(0)
-    # A leak shows in every round, and a pool that grows in only some.
-    # A round loses 130 to 260 bytes a stream without `freed`, and under 10 with it.
+    # The smaller growth is used because a leak shows in every round, while an allocator's pool grows in only some.
+    # Each stream leaks 130 to 260 bytes without `free_on_failure`, and under 10 with it.
     assert min(first - warm, second - first) < 50 * WRITES

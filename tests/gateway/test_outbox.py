@@ -7,8 +7,13 @@ from tests.support import Clock, until
 
 
 class Stream:
-    def __init__(self, monkeypatch, seconds_a_write):
-        self.written, self.seconds, self._clock, self._busy = [], seconds_a_write, Clock(), False
+    """An outbox whose writes are recorded, and take `seconds` each on a fake clock."""
+
+    def __init__(self, monkeypatch, seconds_per_write):
+        self.written = []
+        self.seconds = seconds_per_write
+        self._clock = Clock()
+        self._busy = False
         monkeypatch.setattr(outbox, "time", type("time", (), {"monotonic": self._clock}))
         self.outbox = outbox.Outbox(self._write)
 
@@ -34,13 +39,14 @@ async def test_a_replica_that_keeps_up_echoes_each_chunk_at_once(monkeypatch):
 
 async def test_a_replica_that_is_behind_joins_chunks_and_keeps_their_order(monkeypatch):
     stream = Stream(monkeypatch, 0.1)
-    await stream.send(b"a", b"b", b"c", b"d", large := b"e" * 62_000, b"f")
+    large = b"e" * 62_000
+    await stream.send(b"a", b"b", b"c", b"d", large, b"f")
     await stream.outbox.send(*messages.echo("response_body", b"g", last=True))
     await stream.outbox.send(messages.proceed("response_trailers"))
     assert stream.written == [b"a", b"b", b"cd", large, b"f", b"g", "response_trailers"]
 
 
-async def test_a_held_chunk_goes_by_itself_and_holding_ends_with_the_backlog(monkeypatch):
+async def test_a_batch_is_written_by_its_timer_and_batching_ends_when_writes_are_fast(monkeypatch):
     stream = Stream(monkeypatch, 0.01)
     await stream.send(b"a", b"b", b"c")
     stream.seconds = 0

@@ -12,14 +12,19 @@ from extproc.gateway.wire import ProcessingRequest
 from tests.support import until
 from tests.support.fleets import Bench
 
-ROOM = 2**20
+BUFFER_BYTES = 2**20
 
 
 class Call:
+    """Runs the processor's handler, and stands in for the gRPC context that it is given."""
+
     def __init__(self, **rules):
-        self.bench, self.buffer, self.sizes, self._inbox = Bench(1), Buffer(ROOM), [], asyncio.Queue()
+        self.bench = Bench(1)
+        self.buffer = Buffer(BUFFER_BYTES)
+        self.sizes = []
+        self._inbox = asyncio.Queue()
         self.read = self._inbox.get
-        processor = Processor(self.bench.picker, Rules(ROOM, **rules), self.buffer, self.bench.metrics, None)
+        processor = Processor(self.bench.picker, Rules(BUFFER_BYTES, **rules), self.buffer, self.bench.metrics, None)
         self.task = asyncio.create_task(processor._process(None, self))
 
     @property
@@ -30,7 +35,7 @@ class Call:
         self._inbox.put_nowait(ProcessingRequest(**fields))
 
     def cancel(self):
-        """As grpcio does it: the handler is cancelled, and a read that is waiting finds the end of the stream."""
+        """Do as grpcio does: cancel the handler, and give EOF to the pending read."""
         self.task.cancel()
         self._inbox.put_nowait(grpc.aio.EOF)
 
@@ -41,19 +46,22 @@ class Call:
 
 @pytest.mark.parametrize("routed", [True, False])
 async def test_a_cancelled_stream_frees_all_that_it_held_and_stays_cancelled(routed):
-    others, call = asyncio.all_tasks(), Call()
+    others = asyncio.all_tasks()
+    call = Call()
     call.send(request_headers={})
     call.send(request_body={"body": bytes(1000), "end_of_stream": routed})
-    await until(lambda: call.bench.load(0)[0] if routed else call.buffer.free < ROOM)
+    await until(lambda: call.bench.load(0)[0] if routed else call.buffer.free < BUFFER_BYTES)
     call.cancel()
     await until(lambda: asyncio.all_tasks() <= others, 5)
     assert call.task.cancelled()
-    assert (call.bench.load(0), call.buffer.free) == ([0, 0, 0], ROOM)
+    assert (call.bench.load(0), call.buffer.free) == ([0, 0, 0], BUFFER_BYTES)
 
 
 async def test_a_client_that_leaves_while_its_slow_body_is_routed_has_its_write_waited_for():
     """grpcio leaks a write that is cancelled, or made after the handler has ended."""
-    others, call, writing = asyncio.all_tasks(), Call(body_seconds=0), asyncio.Future()
+    others = asyncio.all_tasks()
+    call = Call(body_timeout=0)
+    writing = asyncio.Future()
 
     async def write(_):
         await writing
@@ -71,7 +79,8 @@ async def test_a_client_that_leaves_while_its_slow_body_is_routed_has_its_write_
 
 
 async def test_a_huge_response_goes_back_in_small_pieces_and_none_is_kept():
-    call, chunk = Call(), 5 * 2**20
+    call = Call()
+    chunk = 5 * 2**20
     call.send(request_headers={"end_of_stream": True})
     tracemalloc.start()
     try:
