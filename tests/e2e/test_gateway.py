@@ -65,6 +65,40 @@ async def test_bodies_pass_byte_for_byte(rig, mode):
     assert await picker.metric("kvpick_requests_total") == 8
 
 
+async def test_in_streamed_request_mode_the_body_passes_and_the_request_is_routed_on_load(rig):
+    engines, picker, front = await rig.pool(2, request="STREAMED")
+    by_address = {engine.address: engine for engine in engines}
+
+    async def in_flight():
+        return sorted(endpoint["in_flight"] for endpoint in (await picker.endpoints()).values())
+
+    # The second request repeats the first one's prompt, and still goes to the idle engine.
+    body = json.dumps(chat(text(200), stream=True), indent=3).encode()
+    for engine in engines:
+        engine.gate.clear()
+    async with front.open(CHAT, body) as first:
+        await first.content.readline()
+        assert await in_flight() == [0, 1]
+        async with front.open(CHAT, body) as second:
+            await second.content.readline()
+            assert await in_flight() == [1, 1]
+            for engine in engines:
+                engine.gate.set()
+            for reply in (first, second):
+                assert (await reply.read()).endswith(b"[DONE]\n\n")
+                assert by_address[reply.headers["x-sim-engine"]].requests[-1].body == body
+
+    # Envoy sends a body this large to the picker in many chunks.
+    data = random.Random(0).randbytes(2**20 + 1)
+    assert (await front.send("/v1/audio/transcriptions", data)).json["sha256"] == hashlib.sha256(data).hexdigest()
+
+    await picker.settled()
+    assert await in_flight() == [0, 0]
+    assert await picker.metric("kvpick_requests_total") == 3
+    assert await picker.metric('kvpick_requests_total{token_source="none"}') == 3
+    assert await picker.metric('kvpick_responses_total{outcome="done"}') == 3
+
+
 @both_modes
 @pytest.mark.parametrize("body", [None, chat("Hello")])
 async def test_routing_headers_from_a_client_are_removed(rig, mode, body):
@@ -73,7 +107,7 @@ async def test_routing_headers_from_a_client_are_removed(rig, mode, body):
     names = [f"x-gateway-destination-endpoint{end}" for end in ("", "-served", "-subset", "-scores")]
     names += [f"x-{name}-host-port" for name in ("prefiller", "kv-cache-source", "data-parallel")]
     names += ["x-encoder-hosts-ports", "x-llm-d-inference-objective", "x-gateway-inference-fairness-id"]
-    names += ROUTING_HEADERS  # Those above are written out so that the list cannot shrink unnoticed.
+    names += ROUTING_HEADERS  # The names above are repeated here so that this list cannot shrink unnoticed.
     reply = await front.send(CHAT if body else "/other", body, headers=dict.fromkeys(names, outsider.address))
     assert reply.engine == engine.address
     assert outsider.address not in engine.requests[-1].headers.values()
@@ -102,7 +136,7 @@ async def test_trailers_pass_in_both_directions(rig, mode):
         try:
             seen.append(await reader.readuntil(b"x-sum: 7\r\n\r\n"))
             writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nok\r\n0\r\nx-done: 1\r\n\r\n")
-        except asyncio.IncompleteReadError:  # The picker's own questions, which time out.
+        except asyncio.IncompleteReadError:  # The picker's own scrapes also arrive here, and time out.
             pass
         writer.close()
 
@@ -127,15 +161,17 @@ async def test_a_gateway_that_reads_metadata_and_sends_subset_hints(rig, mode):
     await rig.direct(engines[2]).send(CHAT, chat(opening))
     await picker.settled(*engines)
     for _ in range(4):
-        await picker.settled()  # A prompt this short would rather move than share a busy engine.
+        # The engine must be idle, because a prompt this short is cheaper to recompute than to queue.
+        await picker.settled()
         assert (await front.send(CHAT, chat(opening))).engine == engines[2].address
     assert (await front.send(CHAT, chat(opening), headers={"subset": engines[0].address})).engine == engines[0].address
     assert (await front.send("/other", headers={"subset": engines[1].address})).engine == engines[1].address
     assert (await front.send(CHAT, chat(opening), headers={"subset": "127.0.0.9"})).status == 503
 
 
-async def test_the_booking_moves_to_the_endpoint_that_served(rig):
-    picked, other = engines = await rig.engines(2)
+async def test_the_reservation_moves_to_the_endpoint_that_served(rig):
+    engines = await rig.engines(2)
+    picked, other = engines
     picker = await rig.picker(engines)
     front = await rig.front(picker, edit=by_metadata([other]))
     other.gate.clear()
@@ -146,7 +182,8 @@ async def test_the_booking_moves_to_the_endpoint_that_served(rig):
 
 @both_modes
 async def test_refusals(rig, mode, tmp_path):
-    (empty := tmp_path / "endpoints").touch()
+    empty = tmp_path / "endpoints"
+    empty.touch()
     picker = await rig.picker([], endpoints_file=empty, max_body_bytes=1000)
     front = await rig.front(picker, request=mode)
 
@@ -163,7 +200,8 @@ async def test_a_message_that_is_not_ext_proc_ends_only_its_own_stream(rig):
     gateway = (await rig.picker(await rig.engines(1), secure_serving=False)).app.gateway
     async with grpc.aio.insecure_channel(f"127.0.0.1:{gateway.port}") as channel:
         process = channel.stream_stream(f"/{SERVICE}/Process")
-        good, bad = process(), process()
+        good = process()
+        bad = process()
         await bad.write(b"\xff\xff")
         assert await bad.code() == grpc.StatusCode.INVALID_ARGUMENT
         await good.write(ProcessingRequest(request_headers={"end_of_stream": True}).SerializeToString())
@@ -171,7 +209,8 @@ async def test_a_message_that_is_not_ext_proc_ends_only_its_own_stream(rig):
 
 
 async def test_health_answers_to_every_name_on_both_ports_and_readiness_fails_on_drain(rig):
-    gateway = (app := (await rig.picker(await rig.engines(1), secure_serving=False)).app).gateway
+    app = (await rig.picker(await rig.engines(1), secure_serving=False)).app
+    gateway = app.gateway
     names = ["liveness", "", "readiness", "inference-extension", "envoy.service.ext_proc.v3.ExternalProcessor"]
 
     async def serving(port):
@@ -193,7 +232,8 @@ async def test_a_supplied_certificate_is_served_and_reloaded_when_it_rotates(rig
 
     async def served():
         context = ssl.create_default_context()
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         context.set_alpn_protocols(["h2"])
         _, writer = await asyncio.open_connection("127.0.0.1", picker.grpc_port, ssl=context)
         certificate = writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
