@@ -1,4 +1,4 @@
-"""`python -m extproc.sim`: one engine as a process. Once it listens, it prints its ports as a line of JSON."""
+"""`python -m extproc.sim` runs one engine as a process. Once it listens, it prints its ports as one line of JSON."""
 
 import argparse
 import asyncio
@@ -7,7 +7,7 @@ import json
 import os
 import signal
 import threading
-from typing import Any
+from typing import Any, Literal
 
 from extproc.sim import Engine, EngineConfig
 
@@ -22,28 +22,37 @@ def boolean(text: str) -> bool:
     return text.lower() == "true"
 
 
+# The argparse options for each type of field in EngineConfig. Fields of other types are read as strings.
+OPTIONS_BY_TYPE: dict[object, dict[str, Any]] = {
+    bool: {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"},
+    int: {"type": int},
+    float: {"type": float},
+    int | None: {"type": port_or_off, "metavar": "PORT|off"},
+    tuple[str, ...]: {"nargs": "+", "action": "extend", "metavar": "NAME"},
+    Literal["map", "array"]: {"choices": ("map", "array")},
+}
+
+
 def parse_flags() -> tuple[EngineConfig, bool]:
+    """Return the engine's settings, and whether to exit when standard input closes."""
     parser = argparse.ArgumentParser("python -m extproc.sim", description="Run a simulated vLLM server.")
-    kinds: dict[object, dict[str, Any]] = {
-        bool: {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"},
-        int: {"type": int},
-        float: {"type": float},
-        int | None: {"type": port_or_off, "metavar": "PORT|off"},
-        tuple[str, ...]: {"nargs": "+", "action": "extend", "metavar": "NAME"},
-    }
     for field in dataclasses.fields(EngineConfig):
-        options = {"choices": ("map", "array")} if field.name == "event_format" else kinds.get(field.type, {})
         flag = "--" + field.name.replace("_", "-")
+        options = OPTIONS_BY_TYPE.get(field.type, {})
         parser.add_argument(flag, default=argparse.SUPPRESS, required=field.name == "model", **options)
     parser.add_argument("--exit-with-stdin", action="store_true", help="exit when standard input closes")
-    given: dict[str, Any] = vars(parser.parse_args())
-    exit_with_stdin = given.pop("exit_with_stdin")
-    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    return EngineConfig(**given), exit_with_stdin
+
+    values: dict[str, Any] = vars(parser.parse_args())
+    exit_with_stdin = values.pop("exit_with_stdin")
+    for name, value in values.items():
+        if isinstance(value, list):
+            values[name] = tuple(value)
+    return EngineConfig(**values), exit_with_stdin
 
 
 async def serve(config: EngineConfig, exit_with_stdin: bool) -> None:
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
 
     def watch_stdin() -> None:
         while os.read(0, 4096):
@@ -54,7 +63,7 @@ async def serve(config: EngineConfig, exit_with_stdin: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, done.set)
     if exit_with_stdin:
-        # A thread, because the event loop cannot watch a file or /dev/null.
+        # Standard input may be a file or /dev/null, which the event loop cannot watch, so a thread reads it.
         threading.Thread(target=watch_stdin, daemon=True).start()
     async with Engine(config) as engine:
         ports = {"address": engine.address, "events_port": engine.events_port, "replay_port": engine.replay_port}

@@ -1,4 +1,9 @@
-"""vLLM's HTTP routes, for one run of an engine."""
+"""vLLM's HTTP routes.
+
+There are three kinds of path. Utility routes, such as `/metrics` and `/tokenize`, answer at once. The chat and
+completion routes go through the scheduler. Any other path is answered with the length and digest of the body that
+arrived, so that a test can tell whether a proxy changed it.
+"""
 
 import asyncio
 import functools
@@ -18,16 +23,21 @@ from extproc.sim.config import EngineConfig
 from extproc.sim.events import Publisher
 from extproc.sim.metrics import metrics_page
 from extproc.sim.model import Model
-from extproc.sim.replies import VERSION, Reply, request_id
+from extproc.sim.replies import Reply, request_id
 from extproc.sim.scheduler import Job, Scheduler
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-SERVING_ONLY = ("truncate_prompt_tokens", "documents", "reasoning_effort")
+VLLM_VERSION = "0.32.0"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+DEFAULT_MAX_TOKENS = 16
+# vLLM applies these fields when it generates, but its /tokenize route ignores them.
+IGNORED_BY_TOKENIZE = ("truncate_prompt_tokens", "documents", "reasoning_effort")
+ERROR_TYPES = {400: "BadRequestError", 403: "ForbiddenError", 404: "NotFoundError"}
 
 
 @dataclass
-class Record:
-    """A client's request. The token counts stay None unless it reaches the scheduler."""
+class RecordedRequest:
+    """A request as the engine received it. The token counts stay None unless it reaches the scheduler."""
 
     path: str
     headers: Mapping[str, str]
@@ -38,39 +48,47 @@ class Record:
 
 @dataclass(kw_only=True, eq=False)
 class Controls:
-    """What a test observes and steers. It outlives a restart."""
+    """What a test can read from an engine and set on it. These values survive a restart."""
 
-    requests: deque[Record] = field(default_factory=lambda: deque(maxlen=1024))
-    calls: Counter[str] = field(default_factory=Counter)  # By path, for the routes that `requests` leaves out.
-    running: int = 0
-    fail_status: int | None = None
+    # Requests to utility routes are only counted, by path, in `calls`. All others are recorded in `requests`.
+    requests: deque[RecordedRequest] = field(default_factory=lambda: deque(maxlen=1024))
+    calls: Counter[str] = field(default_factory=Counter)
+    running: int = 0  # How many chat and completion requests are open, including those that are queued.
+    fail_status: int | None = None  # While this is set, all but the utility routes answer with this status.
 
 
-class RefusedError(Exception):
+class ApiError(Exception):
+    """An error response, in the shape that vLLM gives it."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        kind = {400: "BadRequestError", 403: "ForbiddenError", 404: "NotFoundError"}.get(status, "InternalServerError")
+        error_type = ERROR_TYPES.get(status, "InternalServerError")
         self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+        self.body = {"error": {"message": message, "type": error_type, "param": param, "code": status}}
 
 
 @contextmanager
-def _validating() -> Iterator[None]:
-    """There is no schema: a body of the wrong shape fails where it is read, and that is a 400."""
+def _errors_as_bad_request() -> Iterator[None]:
+    """Answer 400 if reading a body fails. Bodies have no schema, so a wrong shape shows only where it is read."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, jinja2.TemplateError) as error:
-        raise RefusedError(400, f"{type(error).__name__}: {error}") from error
+        raise ApiError(400, f"{type(error).__name__}: {error}") from error
 
 
 class Api:
+    """Answers every HTTP request to an engine. The engine builds a new one each time it starts."""
+
     def __init__(
         self, config: EngineConfig, model: Model, scheduler: Scheduler, publisher: Publisher, controls: Controls
     ) -> None:
-        self._config, self._model, self._scheduler = config, model, scheduler
-        self._publisher, self._controls = publisher, controls
-        self._infrastructure: dict[str, Callable[[bytes], web.Response]] = {
+        self._config = config
+        self._model = model
+        self._scheduler = scheduler
+        self._publisher = publisher
+        self._controls = controls
+        self._utility_routes: dict[str, Callable[[bytes], web.Response]] = {
             "/health": lambda _: web.Response(),
-            "/version": lambda _: web.json_response({"version": VERSION}),
+            "/version": lambda _: web.json_response({"version": VLLM_VERSION}),
             "/metrics": lambda _: web.Response(text=metrics_page(config, scheduler)),
             "/reset_prefix_cache": lambda _: web.json_response({"success": scheduler.cache.reset()}),
             "/v1/models": self._models,
@@ -81,34 +99,41 @@ class Api:
         }
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        raw, key = await request.read(), self._config.api_key
-        record = Record(request.path, request.headers, raw)
-        route = self._infrastructure.get(request.path)
-        if route:
+        raw = await request.read()
+        record = RecordedRequest(request.path, request.headers, raw)
+        utility_route = self._utility_routes.get(request.path)
+        if utility_route:
             self._controls.calls[request.path] += 1
         else:
             self._controls.requests.append(record)
-        if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
+
+        if not self._is_authorized(request):
             return web.json_response({"error": "Unauthorized"}, status=401)
         try:
-            if route:
-                return route(raw)
+            if utility_route:
+                return utility_route(raw)
             if self._controls.fail_status is not None:
-                raise RefusedError(self._controls.fail_status, "The engine was told to fail.")
+                raise ApiError(self._controls.fail_status, "The engine was told to fail.")
             if request.path in (CHAT, COMPLETIONS):
                 return await self._generate(request, record)
-        except RefusedError as refusal:
-            return web.json_response(refusal.body, status=refusal.status)
+        except ApiError as error:
+            return web.json_response(error.body, status=error.status)
         digest = hashlib.sha256(raw).hexdigest()
         return web.json_response({"method": request.method, "path": request.path, "length": len(raw), "sha256": digest})
+
+    def _is_authorized(self, request: web.Request) -> bool:
+        key = self._config.api_key
+        if not key or not request.path.startswith("/v1"):
+            return True
+        return request.headers.get("Authorization") == f"Bearer {key}"
 
     def _models(self, _: bytes) -> web.Response:
         config = self._config
         card: Json = {"object": "model", "created": int(self._scheduler.started), "owned_by": "vllm", "permission": []}
-        base = card | {"root": config.model, "parent": None, "max_model_len": config.max_model_len}
-        tuned = card | {"parent": config.names[0], "max_model_len": None}
-        data = [{"id": name, **base} for name in config.names]
-        data += [{"id": name, "root": f"/adapters/{name}", **tuned} for name in config.adapters]
+        base_card = card | {"root": config.model, "parent": None, "max_model_len": config.max_model_len}
+        adapter_card = card | {"parent": config.names[0], "max_model_len": None}
+        data = [{"id": name, **base_card} for name in config.names]
+        data += [{"id": name, "root": f"/adapters/{name}", **adapter_card} for name in config.adapters]
         return web.json_response({"object": "list", "data": data})
 
     def _event_sources(self, _: bytes) -> web.Response:
@@ -119,96 +144,116 @@ class Api:
     def _tokenize(self, raw: bytes) -> web.Response:
         if not self._config.tokenize:
             return web.json_response({"detail": "Not Found"}, status=404)
-        limit = self._config.max_model_len
-        with _validating():
-            body = {key: value for key, value in self._parse(raw).items() if key not in SERVING_ONLY}
+        max_len = self._config.max_model_len
+        with _errors_as_bad_request():
+            body = {key: value for key, value in self._parse(raw).items() if key not in IGNORED_BY_TOKENIZE}
             if "messages" in body:
                 for message in body["messages"]:
-                    message.pop("reasoning_content", None)
-                ids = self._model.chat_ids(body, self._config.chat_template, limit)
+                    message.pop("reasoning_content", None)  # vLLM's /tokenize ignores this field too.
+                ids = self._model.chat_ids(body, self._config.chat_template, max_len)
             elif isinstance(body["prompt"], str):
                 ids = self._model.encode(body["prompt"], body.get("add_special_tokens", True))
             else:
                 raise ValueError("`prompt` must be a string.")
-        spelled = self._model.spell(ids) if body.get("return_token_strs") else None
-        return web.json_response({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spelled})
+        token_strs = self._model.token_strings(ids) if body.get("return_token_strs") else None
+        return web.json_response({"count": len(ids), "max_model_len": max_len, "tokens": ids, "token_strs": token_strs})
 
     def _render(self, raw: bytes, chat: bool) -> web.Response:
         if not self._config.render:
-            raise RefusedError(403, "Rendering is off on this server.")
-        with _validating():
+            raise ApiError(403, "Rendering is off on this server.")
+        with _errors_as_bad_request():
             body = self._parse(raw)
             prompts = self._prompts(body, chat)
         shared = {"model": body["model"], "cache_salt": body.get("cache_salt")}
         rendered = [{"request_id": request_id(chat), "token_ids": ids, **shared} for ids in prompts]
         return web.json_response(rendered[0] if chat else rendered)
 
-    async def _generate(self, request: web.Request, record: Record) -> web.StreamResponse:
+    async def _generate(self, request: web.Request, record: RecordedRequest) -> web.StreamResponse:
+        """Run each prompt of a request as one job, and answer with a stream or, once all have ended, one body."""
         chat = request.path == CHAT
-        with _validating():
+        with _errors_as_bad_request():
             body = self._parse(record.body)
             jobs = [self._job(body, prompt) for prompt in self._prompts(body, chat)]
-            with_usage = (body.get("stream_options") or {}).get("include_usage")
+            include_usage = (body.get("stream_options") or {}).get("include_usage")
+        streaming = bool(body.get("stream"))
         reply = Reply(chat, body["model"], jobs, self._model.answer_texts, bool(body.get("return_token_ids")))
         record.prompt_tokens = sum(len(job.prompt) for job in jobs)
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
 
-        async def send(chunks: list[Json]) -> None:
-            await stream.write("".join(f"data: {json.dumps(c, separators=(',', ':'))}\n\n" for c in chunks).encode())
-
-        async def emit(index: int, position: int) -> None:
+        async def on_token(index: int, position: int) -> None:
             record.cached_tokens = sum(job.cached_tokens for job in jobs)
-            if stream.prepared:
-                await send(reply.chunks(index, position))
+            if streaming:
+                await stream.write(_server_sent_events(reply.chunks(index, position)))
 
         self._controls.running += 1
         try:
-            if body.get("stream"):
+            if streaming:
                 await stream.prepare(request)
             async with asyncio.TaskGroup() as group:
                 for index, job in enumerate(jobs):
-                    group.create_task(self._scheduler.run(job, functools.partial(emit, index)))
-            if stream.prepared:
-                await send([reply.usage_chunk()] if with_usage else [])
+                    group.create_task(self._scheduler.run(job, functools.partial(on_token, index)))
+            if streaming:
+                if include_usage:
+                    await stream.write(_server_sent_events([reply.usage_chunk()]))
                 await stream.write(b"data: [DONE]\n\n")
         except* ConnectionError:
-            pass  # A write can learn that the client left before the handler is cancelled for it.
+            pass  # When a client leaves, a write can fail before aiohttp cancels this handler.
         finally:
             self._controls.running -= 1
-        return stream if body.get("stream") else web.json_response(reply.whole())
+        return stream if streaming else web.json_response(reply.whole())
 
     def _parse(self, raw: bytes) -> Json:
         body: Json = json.loads(raw)
         body["model"] = body.get("model") or self._config.names[0]
         if body["model"] not in (*self._config.names, *self._config.adapters):
-            raise RefusedError(404, f"The model `{body['model']}` does not exist.", "model")
-        if body.get("cache_salt") is not None and not re.fullmatch(r"[^@/\\\x00]{1,128}", body["cache_salt"]):
+            raise ApiError(404, f"The model `{body['model']}` does not exist.", "model")
+        salt = body.get("cache_salt")
+        if salt is not None and not re.fullmatch(r"[^@/\\\x00]{1,128}", salt):
             raise ValueError("`cache_salt` is empty, too long or has a forbidden character.")
         return body
 
     def _prompts(self, body: Json, chat: bool) -> list[list[int]]:
-        limit = self._config.max_model_len
+        """The token ids of each prompt in a body. Only a completion request can have more than one."""
+        max_len = self._config.max_model_len
         if chat:
-            prompts = [self._model.chat_ids(body, self._config.chat_template, limit)]
+            prompts = [self._model.chat_ids(body, self._config.chat_template, max_len)]
         else:
-            prompts = self._model.completion_ids(body, limit)
+            prompts = self._model.completion_ids(body, max_len)
         if not all(prompts):
             raise ValueError("A prompt is empty.")
-        if (longest := max(map(len, prompts))) >= limit:
-            message = f"This model's maximum context length is {limit} tokens. The prompt has {longest}."
-            raise RefusedError(400, message, "input_tokens")
+        longest = max(len(prompt) for prompt in prompts)
+        if longest >= max_len:
+            message = f"This model's maximum context length is {max_len} tokens. The prompt has {longest}."
+            raise ApiError(400, message, "input_tokens")
         return prompts
 
     def _job(self, body: Json, prompt: list[int]) -> Job:
         if max(prompt) >= self._model.vocab_size:
             raise ValueError(f"Token id {max(prompt)} is not in the vocabulary.")
-        wanted = next((body[key] for key in ("max_completion_tokens", "max_tokens") if body.get(key) is not None), 16)
-        if type(wanted) is not int or wanted < 1:
-            raise ValueError("`max_tokens` must be a positive integer.")
-        # vLLM will not start with a cache shorter than its context. Here it may be, and such a prompt would never run.
+        max_tokens = _max_tokens(body)
+        # vLLM refuses to start with a cache smaller than its context, but tests may set one here. A request that
+        # outgrew the cache would wait forever, so the cache limits it too. Its last output token needs no slot.
         cache = self._scheduler.cache
-        room = min(self._config.max_model_len, cache.capacity * cache.block_size + 1) - len(prompt)
+        max_len = min(self._config.max_model_len, cache.capacity * cache.block_size + 1)
+        room = max_len - len(prompt)
         if room < 1:
-            raise RefusedError(400, "The prompt is larger than the whole KV cache.", "input_tokens")
+            raise ApiError(400, "The prompt is larger than the whole KV cache.", "input_tokens")
+        output = self._model.answer(prompt, min(max_tokens, room))
         adapter = body["model"] if body["model"] in self._config.adapters else None
-        return Job(prompt, self._model.answer(prompt, min(wanted, room)), adapter, body.get("cache_salt"))
+        return Job(prompt, output, adapter, body.get("cache_salt"))
+
+
+def _max_tokens(body: Json) -> int:
+    for key in ("max_completion_tokens", "max_tokens"):
+        value = body.get(key)
+        if value is None:
+            continue
+        if type(value) is not int or value < 1:
+            raise ValueError("`max_tokens` must be a positive integer.")
+        return value
+    return DEFAULT_MAX_TOKENS
+
+
+def _server_sent_events(chunks: list[Json]) -> bytes:
+    payloads = [json.dumps(chunk, separators=(",", ":")) for chunk in chunks]
+    return "".join(f"data: {payload}\n\n" for payload in payloads).encode()

@@ -1,10 +1,14 @@
-"""vLLM's prefix cache: which blocks a prompt reuses, which are evicted for it, and the events that say so.
+"""vLLM's prefix cache: which blocks a prompt reuses, which blocks are evicted for it, and the KV events that result.
 
-There is no I/O and no clock here, so a benchmark can drive it in virtual time. vLLM preempts a request when decoding
-runs out of blocks; this cache sets room aside at admission instead, and evicts for it only when it is used.
+This module has no I/O and no clock, so a test can replay a recording of a real engine through it.
+
+It differs from vLLM in one way. vLLM preempts a request when decoding runs out of blocks. This cache never has to,
+because it admits a request only if it can reserve blocks for the whole output. A reserved block evicts nothing until it
+is used, so evictions happen at the same steps as in vLLM.
 """
 
 import hashlib
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,144 +38,179 @@ Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 @dataclass(eq=False, slots=True)
 class Block:
-    hash: bytes | None = None
-    users: int = 0
+    hash: bytes | None = None  # A block gets its hash once it is full.
+    ref_count: int = 0
 
 
 @dataclass(eq=False)
-class Lease:
-    """One request's hold on the cache."""
+class Allocation:
+    """The tokens of one running request, and the blocks that hold them."""
 
     tokens: list[int]
     adapter: str | None = None
     salt: str | None = None
     cached_tokens: int = 0
-    reserved: int = 0
+    reserved: int = 0  # How many more blocks the request may take.
     blocks: list[Block] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)  # There is one hash for each full block.
 
     def extra_keys(self, position: int) -> list[str] | None:
-        return [key for key in (self.adapter, self.salt if position == 0 else None) if key] or None
+        """What an event lists besides a block's tokens: the adapter for every block, and the salt for the first."""
+        keys = []
+        if self.adapter:
+            keys.append(self.adapter)
+        if self.salt and position == 0:
+            keys.append(self.salt)
+        return keys or None
 
 
 class BlockCache:
+    """A fixed number of KV blocks, each of which is empty, in use or evictable.
+
+    A block is in use while a running request refers to it. When the last such request ends, a full block becomes
+    evictable and can still be hit, and a partly filled block becomes empty. A request takes empty blocks first, and
+    then evicts the block that has been evictable for longest.
+    """
+
     def __init__(self, num_blocks: int, block_size: int, *, prefix_caching: bool = True) -> None:
         self.block_size = block_size
-        self.capacity = num_blocks - 1  # vLLM keeps one block as a placeholder.
+        self.capacity = num_blocks - 1  # vLLM keeps one block as its null block.
         self._prefix_caching = prefix_caching
-        self._blank = self.capacity
+        self._empty = self.capacity
         self._reserved = 0
         self._evictable: OrderedDict[Block, None] = OrderedDict()
-        self._copies: dict[bytes, list[Block]] = {}
+        # As in vLLM, a block that is computed twice is stored twice, so one hash can have several blocks.
+        self._by_hash: dict[bytes, list[Block]] = {}
         self._events: list[Event] = []
 
     @property
     def in_use(self) -> int:
-        """Blocks held by running requests."""
-        return self.capacity - self._blank - len(self._evictable)
+        """The number of blocks that running requests hold."""
+        return self.capacity - self._empty - len(self._evictable)
 
     def peek(self, tokens: Sequence[int], adapter: str | None = None, salt: str | None = None) -> int:
-        """The cached tokens that this prompt would find now. Changes nothing."""
-        return len(self._find(Lease(list(tokens), adapter, salt))) * self.block_size
+        """Return how many tokens of this prompt are cached, without changing the cache."""
+        hits = self._cached_prefix(Allocation(list(tokens), adapter, salt))
+        return len(hits) * self.block_size
 
     def admit(
         self, tokens: Sequence[int], adapter: str | None = None, salt: str | None = None, *, max_tokens: int = 1
-    ) -> Lease | None:
-        """Pin and store a prompt's blocks, or return None and change nothing if there is no room yet."""
-        lease = Lease(list(tokens), adapter, salt)
-        found = self._find(lease)
-        # The last output token is never fed back, so it needs no slot.
-        needed = self._blocks_for(len(tokens) + max_tokens - 1) - len(found)
-        revived = sum(block.users == 0 for block in found)
-        if needed + revived > self.capacity - self.in_use - self._reserved:
+    ) -> Allocation | None:
+        """Allocate and store a prompt's blocks. If there is no room yet, change nothing and return None."""
+        allocation = Allocation(list(tokens), adapter, salt)
+        hits = self._cached_prefix(allocation)
+        # The last output token is never fed back into the model, so it needs no slot.
+        needed = self._blocks_for(len(tokens) + max_tokens - 1) - len(hits)
+        available = self.capacity - self.in_use - self._reserved
+        # Evictable blocks count as available, but those that this prompt hits cannot be evicted for it.
+        evictable_hits = sum(block.ref_count == 0 for block in hits)
+        if needed > available - evictable_hits:
             return None
-        for block in found:
-            block.users += 1
+
+        for block in hits:
+            block.ref_count += 1
             self._evictable.pop(block, None)
-        lease.blocks = found
-        lease.cached_tokens = len(found) * self.block_size
-        lease.reserved = needed
+        allocation.blocks = list(hits)
+        allocation.cached_tokens = len(hits) * self.block_size
+        allocation.reserved = needed
         self._reserved += needed
-        self._grow(lease, len(found))
-        return lease
+        self._allocate_blocks(allocation)
+        self._store_full_blocks(allocation, first=len(hits))
+        return allocation
 
-    def extend(self, lease: Lease, token: int) -> None:
-        """Feed one generated token back in: at most `max_tokens - 1` for a lease."""
-        lease.tokens.append(token)
-        self._grow(lease, len(lease.hashes))
+    def extend(self, allocation: Allocation, token: int) -> None:
+        """Append a generated token. The reservation covers `max_tokens - 1` such calls."""
+        allocation.tokens.append(token)
+        self._allocate_blocks(allocation)
+        self._store_full_blocks(allocation, first=len(allocation.hashes))
 
-    def release(self, lease: Lease) -> None:
-        # Tail first, so that a prefix outlives what follows it.
-        for block in reversed(lease.blocks):
-            block.users -= 1
+    def release(self, allocation: Allocation) -> None:
+        # The last block becomes evictable first, so that a prefix is evicted after the blocks that follow it.
+        for block in reversed(allocation.blocks):
+            block.ref_count -= 1
             if block.hash is None:
-                self._blank += 1
-            elif block.users == 0:
+                self._empty += 1
+            elif block.ref_count == 0:
                 self._evictable[block] = None
-        self._reserved -= lease.reserved
-        lease.blocks, lease.reserved = [], 0
+        self._reserved -= allocation.reserved
+        allocation.blocks = []
+        allocation.reserved = 0
 
     def reset(self) -> bool:
-        """Forget every block. Refused while any request runs."""
+        """Empty the cache. As in vLLM, this does nothing and returns False while any request is running."""
         if self.in_use:
             return False
         self._evictable.clear()
-        self._copies.clear()
-        self._blank = self.capacity
+        self._by_hash.clear()
+        self._empty = self.capacity
         self._events.append(AllBlocksCleared())
         return True
 
     def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
+        """Return the events since the last call."""
+        events = self._events
+        self._events = []
         return events
 
     def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        return math.ceil(tokens / self.block_size)
 
-    def _hash_full_blocks(self, lease: Lease) -> None:
+    def _hash_full_blocks(self, allocation: Allocation) -> None:
+        if not self._prefix_caching:
+            return
         size = self.block_size
-        for position in range(len(lease.hashes), len(lease.tokens) // size if self._prefix_caching else 0):
-            parent = lease.hashes[-1] if position else None
-            # As in vLLM, an adapter and a salt of the same name look alike in events and yet hash apart.
-            content = (parent, lease.tokens[position * size : (position + 1) * size], lease.adapter, lease.salt)
-            lease.hashes.append(hashlib.sha256(repr(content).encode()).digest())
+        for position in range(len(allocation.hashes), len(allocation.tokens) // size):
+            parent = allocation.hashes[-1] if position else None
+            tokens = allocation.tokens[position * size : (position + 1) * size]
+            # As in vLLM, an adapter and a salt of the same name have the same extra keys but different hashes.
+            content = (parent, tokens, allocation.adapter, allocation.salt)
+            allocation.hashes.append(hashlib.sha256(repr(content).encode()).digest())
 
-    def _find(self, lease: Lease) -> list[Block]:
-        self._hash_full_blocks(lease)
-        found = []
-        # The last token is always computed, since the first output is sampled from it.
-        for digest in lease.hashes[: (len(lease.tokens) - 1) // self.block_size]:
-            if digest not in self._copies:
+    def _cached_prefix(self, allocation: Allocation) -> list[Block]:
+        self._hash_full_blocks(allocation)
+        # The prompt's last token is always computed, because the first output token is sampled from it.
+        max_hits = (len(allocation.tokens) - 1) // self.block_size
+        hits = []
+        for block_hash in allocation.hashes[:max_hits]:
+            if block_hash not in self._by_hash:
                 break
-            found.append(self._copies[digest][0])
-        return found
+            hits.append(self._by_hash[block_hash][0])
+        return hits
 
-    def _grow(self, lease: Lease, stored: int) -> None:
-        while len(lease.blocks) < self._blocks_for(len(lease.tokens)):
-            if self._blank:
-                self._blank -= 1
+    def _allocate_blocks(self, allocation: Allocation) -> None:
+        """Turn reserved blocks into real ones until every token has a slot."""
+        while len(allocation.blocks) < self._blocks_for(len(allocation.tokens)):
+            if self._empty:
+                self._empty -= 1
             else:
                 self._evict()
-            lease.blocks.append(Block(users=1))
-            lease.reserved -= 1
+            allocation.blocks.append(Block(ref_count=1))
+            allocation.reserved -= 1
             self._reserved -= 1
-        self._hash_full_blocks(lease)
-        new = range(stored, len(lease.hashes))
-        if not new:
+
+    def _store_full_blocks(self, allocation: Allocation, first: int) -> None:
+        """Let other prompts hit the full blocks from position `first` on, and announce them in one event."""
+        self._hash_full_blocks(allocation)
+        positions = range(first, len(allocation.hashes))
+        if not positions:
             return
-        for position in new:
-            block = lease.blocks[position]
-            block.hash = lease.hashes[position]
-            self._copies.setdefault(block.hash, []).append(block)
-        parent = lease.hashes[stored - 1] if stored else None
-        tokens = lease.tokens[new.start * self.block_size : new.stop * self.block_size]
-        extra_keys = [lease.extra_keys(position) for position in new]
-        self._events.append(BlockStored(lease.hashes[stored:], parent, tokens, lease.adapter, extra_keys))
+        for position in positions:
+            block = allocation.blocks[position]
+            block.hash = allocation.hashes[position]
+            self._by_hash.setdefault(block.hash, []).append(block)
+        event = BlockStored(
+            hashes=allocation.hashes[first:],
+            parent=allocation.hashes[first - 1] if first else None,
+            tokens=allocation.tokens[first * self.block_size : positions.stop * self.block_size],
+            adapter=allocation.adapter,
+            extra_keys=[allocation.extra_keys(position) for position in positions],
+        )
+        self._events.append(event)
 
     def _evict(self) -> None:
         block, _ = self._evictable.popitem(last=False)
         assert block.hash is not None
-        self._copies[block.hash].remove(block)
-        if not self._copies[block.hash]:
-            del self._copies[block.hash]
+        self._by_hash[block.hash].remove(block)
+        if not self._by_hash[block.hash]:
+            del self._by_hash[block.hash]
         self._events.append(BlockRemoved(block.hash))

@@ -6,27 +6,36 @@ from typing import Literal
 
 @dataclass
 class EngineConfig:
-    model: str  # A hub name or a folder.
-    served_names: tuple[str, ...] = ()
-    adapters: tuple[str, ...] = ()
-    chat_template: str | None = None  # The template's text.
+    """What the engine serves, where it listens, and which features of vLLM it has."""
+
+    model: str  # A Hugging Face model name, or a folder. Only its tokenizer and chat template are read.
+    served_names: tuple[str, ...] = ()  # As vLLM's --served-model-name.
+    adapters: tuple[str, ...] = ()  # The names of the LoRA adapters.
+    chat_template: str | None = None  # The text of a template to use instead of the model's own.
+
+    # A port of 0 means any free port. None turns off the event socket or the replay socket.
     host: str = "127.0.0.1"
-    port: int = 0  # For all three ports, 0 is any free one and None is off.
+    port: int = 0
     events_port: int | None = 0
     replay_port: int | None = 0
+
     block_size: int = 16
     num_blocks: int = 4096
     max_model_len: int = 32768
-    replay_buffer: int = 10000
-    event_format: Literal["map", "array"] = "map"
-    byte_hashes: bool = False
+    replay_buffer: int = 10000  # How many event batches are kept for replay.
+    event_format: Literal["map", "array"] = "map"  # The msgpack type that each event is encoded as.
+    byte_hashes: bool = False  # Whether events carry block hashes as bytes instead of 64-bit integers.
     prefix_caching: bool = True
+
     seconds_per_prefill_token: float = 0.0
     seconds_per_output_token: float = 0.0
+
+    # These turn on the routes that not every vLLM has: `.../render`, `/tokenize` and `/kv_event_sources`.
     render: bool = True
     tokenize: bool = True
     event_sources: bool = True
-    api_key: str | None = None
+
+    api_key: str | None = None  # As in vLLM, the key is required only on paths under /v1.
 
     @property
     def names(self) -> tuple[str, ...]:

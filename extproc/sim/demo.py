@@ -1,4 +1,7 @@
-"""A tiny model that needs no download, and prose to prompt it with. Both come from one list of words."""
+"""A tiny tokenizer and chat template that need no download, and sample text to prompt them with.
+
+Both are built from one list of words, so that a word of sample text is one token.
+"""
 
 import json
 import random
@@ -39,6 +42,7 @@ TEMPLATE = """\
 
 
 def sample_text(rng: random.Random, words: int) -> str:
+    """Return random sentences with this many words in all."""
     sentences = []
     while words > 0:
         length = min(words, rng.randint(8, 24))
@@ -48,20 +52,8 @@ def sample_text(rng: random.Random, words: int) -> str:
 
 
 def write_demo_model(folder: Path) -> Path:
-    # Byte-level BPE spells each unprintable byte as a character from U+0100 up; a space comes out as U+0120.
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    alphabet = [chr(code) for code in (*printable, *range(256, 512 - len(printable)))]
-    vocab = {token: number for number, token in enumerate(SPECIAL_TOKENS + alphabet)}
-    merges = []
-    capitalized = [word.capitalize() for word in WORDS]
-    spaced = [f"\u0120{word}" for word in WORDS + capitalized]
-    # Each word grows a letter at a time from its start. Those after a space rank first, so nothing splits them.
-    for word in [*spaced, *capitalized, "system", "user", "assistant"]:
-        for end in range(2, len(word) + 1):
-            if word[:end] not in vocab:
-                vocab[word[:end]] = len(vocab)
-                merges.append([word[: end - 1], word[end - 1]])
-
+    """Write the tokenizer's files as they would be in a Hugging Face repository, and return the folder."""
+    vocab, merges = _build_bpe()
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     tokenizer = {
         "version": "1.0",
@@ -77,3 +69,24 @@ def write_demo_model(folder: Path) -> Path:
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
     return folder
+
+
+def _build_bpe() -> tuple[dict[str, int], list[list[str]]]:
+    """Return the vocabulary and the merges of a byte-level BPE tokenizer for WORDS."""
+    # Byte-level BPE writes each unprintable byte as a character from U+0100 up. A space becomes U+0120.
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    unprintable = range(256, 512 - len(printable))
+    alphabet = [chr(code) for code in (*printable, *unprintable)]
+    vocab = {token: token_id for token_id, token in enumerate(SPECIAL_TOKENS + alphabet)}
+
+    # The merges build each word from its start, one letter at a time. Earlier merges win, so the words that follow a
+    # space come first. Otherwise a merge for another word could join letters in their middle and leave them split.
+    capitalized = [word.capitalize() for word in WORDS]
+    after_space = [f"\u0120{word}" for word in WORDS + capitalized]
+    merges = []
+    for word in [*after_space, *capitalized, "system", "user", "assistant"]:
+        for end in range(2, len(word) + 1):
+            if word[:end] not in vocab:
+                vocab[word[:end]] = len(vocab)
+                merges.append([word[: end - 1], word[end - 1]])
+    return vocab, merges

@@ -1,4 +1,4 @@
-"""One simulated engine's life: its sockets, starting, stopping and restarting."""
+"""Starts, stops and restarts one simulated engine, inside the caller's event loop."""
 
 import asyncio
 from typing import Any, Self
@@ -15,14 +15,22 @@ MAX_BODY_BYTES = 128 * 2**20
 
 
 class Engine(Controls):
+    """A simulated vLLM server. Use it with `async with`.
+
+    A restart looks to clients like a new process on the same ports: the prefix cache is empty, event batches are
+    numbered from zero, and the start time changes. Tests inject faults with `gate`, `drop_events` and `fail_status`.
+    """
+
     def __init__(self, config: EngineConfig) -> None:
         super().__init__()
         self.config = config
         self.port = config.port
-        self.gate = asyncio.Event()  # While it is cleared, requests wait after their first output token.
+        # While the gate is cleared, every request pauses after its first output token, and so stays in flight.
+        self.gate = asyncio.Event()
         self.gate.set()
         self._publisher = Publisher(config)
         self._runner: web.AppRunner | None = None
+        # This maps the task of each request in progress to its connection.
         self._handlers: dict[asyncio.Task[Any], web.RequestHandler] = {}
 
     @property
@@ -39,12 +47,12 @@ class Engine(Controls):
 
     @property
     def sequence(self) -> int | None:
-        """The number of this run's last event batch, even if it was dropped."""
+        """The sequence number of the last event batch since the engine started, even if that batch was dropped."""
         return self._publisher.sequence
 
     @property
     def drop_events(self) -> bool:
-        """While true, batches are numbered and kept for replay, but not published."""
+        """While this is true, event batches are numbered and kept for replay, but not published."""
         return self._publisher.drop
 
     @drop_events.setter
@@ -60,18 +68,19 @@ class Engine(Controls):
         api = Api(self.config, model, scheduler, self._publisher, self)
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            if task := asyncio.current_task():
+            task = asyncio.current_task()
+            if task:
                 self._handlers[task] = request.protocol
                 task.add_done_callback(self._handlers.pop)
             return await api.handle(request)
 
-        async def sign(_: web.Request, response: web.StreamResponse) -> None:
+        async def add_engine_header(_: web.Request, response: web.StreamResponse) -> None:
             response.headers["x-sim-engine"] = self.address
 
-        # aiohttp refuses a body that reaches its limit.
+        # aiohttp also refuses a body of exactly its limit, so the limit is one byte higher.
         app = web.Application(client_max_size=MAX_BODY_BYTES + 1)
         app.router.add_route("*", "/{path:.*}", handle)
-        app.on_response_prepare.append(sign)
+        app.on_response_prepare.append(add_engine_header)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, auto_decompress=False)
         await self._runner.setup()
         try:
@@ -83,22 +92,24 @@ class Engine(Controls):
             raise
 
     async def stop(self, drain: bool = False) -> None:
-        """Cut every connection, as the death of a process does; with `drain`, first let running requests finish."""
-        if (runner := self._runner) is None or (server := runner.server) is None:
+        """Cut every connection, as when a process dies. With `drain`, let running requests finish first."""
+        runner = self._runner
+        if runner is None or runner.server is None:
             return
+        server = runner.server
         for site in runner.sites:
             await site.stop()
         busy = set(self._handlers.values())
         for connection in server.connections:
             if drain and connection in busy:
-                connection.close()  # Takes effect after its response.
+                connection.close()  # aiohttp closes the connection after it has sent the response.
             elif drain:
                 connection.force_close()
             elif connection.transport is not None:
                 connection.transport.abort()
         if self._handlers:
             await asyncio.wait(list(self._handlers))
-        # A second call may have cut a drain short, and then that one cleans up.
+        # Another call to `stop` may have interrupted this drain and cleaned up already.
         if self._runner is runner:
             self._runner = None
             await runner.cleanup()

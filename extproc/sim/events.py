@@ -1,4 +1,4 @@
-"""KV events on the wire: their msgpack form, the publishing socket and the replay socket."""
+"""Sends KV events as vLLM does: encoded with msgpack, published over ZMQ, and replayed on request."""
 
 import asyncio
 import time
@@ -13,19 +13,24 @@ from extproc.sim.blocks import BlockRemoved, BlockStored, Event
 from extproc.sim.config import EngineConfig, join_address
 
 HIGH_WATER_MARK = 100_000
-END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
+END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]  # vLLM ends a replay with the sequence number -1.
+# The first byte of the message that an XPUB socket receives when a subscriber comes or goes.
+SUBSCRIBE = b"\x01"
+UNSUBSCRIBE = b"\x00"
 
 
 def to_wire(event: Event, config: EngineConfig) -> dict[str, Any] | list[Any]:
-    def shown(digest: bytes) -> bytes | int:
+    """Return an event with vLLM's field names and values, ready for msgpack."""
+
+    def wire_hash(digest: bytes) -> bytes | int:
         return digest if config.byte_hashes else int.from_bytes(digest[-8:], "big")
 
-    # The order of these fields is the array format.
+    # The array format has no field names, so these fields must stay in vLLM's order.
     fields: dict[str, Any] = {"type": type(event).__name__}
     if isinstance(event, BlockStored):
         fields |= {
-            "block_hashes": [shown(digest) for digest in event.hashes],
-            "parent_block_hash": shown(event.parent) if event.parent else None,
+            "block_hashes": [wire_hash(digest) for digest in event.hashes],
+            "parent_block_hash": wire_hash(event.parent) if event.parent else None,
             "token_ids": event.tokens,
             "block_size": config.block_size,
             "lora_id": config.adapters.index(event.adapter) + 1 if event.adapter else None,
@@ -36,12 +41,19 @@ def to_wire(event: Event, config: EngineConfig) -> dict[str, Any] | list[Any]:
             "kv_cache_spec_kind": "full_attention",
         }
     elif isinstance(event, BlockRemoved):
-        fields |= {"block_hashes": [shown(event.hash)], "medium": "GPU", "group_idx": 0}
+        fields |= {"block_hashes": [wire_hash(event.hash)], "medium": "GPU", "group_idx": 0}
     return fields if config.event_format == "map" else list(fields.values())
 
 
 class Publisher:
-    """Can be opened again after closing: on the same ports, and with no memory of the earlier run."""
+    """An engine's event socket and replay socket.
+
+    Each batch of events gets the next sequence number, and the latest batches are buffered, so that a subscriber that
+    missed some can ask for them again. The event socket is XPUB where vLLM's is PUB. Subscribers see no difference, but
+    XPUB reports subscriptions, so a test can wait for them.
+
+    A publisher can be opened again after it is closed. It then binds the same ports and starts with an empty buffer.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         self.port = config.events_port
@@ -58,14 +70,16 @@ class Publisher:
         self._tasks: list[asyncio.Task[None]] = []
 
     def open(self, topic: str) -> None:
-        self._topic, self.sequence = topic, None
+        self._topic = topic
+        self.sequence = None
         self._buffer.clear()
         if self.port is None:
             return
-        # Ending a context is the only way to know that its ports are free again, so each run has its own.
+        # ZMQ closes sockets in the background, and only destroying their context waits until the ports are free.
+        # A restart binds the same ports again, so each start gets a context of its own.
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.XPUB)
-        self._socket.setsockopt(zmq.XPUB_VERBOSER, 1)
+        self._socket.setsockopt(zmq.XPUB_VERBOSER, 1)  # Report each subscriber, even if its topic is not new.
         self.port = self._bind(self._socket, self.port)
         self._tasks.append(asyncio.create_task(self._count_subscribers(self._socket)))
         if self.replay_port is not None:
@@ -79,17 +93,22 @@ class Publisher:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._context is not None:
             self._context.destroy(linger=100)
-        self._context, self._socket, self._tasks, self._subscribers = None, None, [], 0
+        self._context = None
+        self._socket = None
+        self._tasks = []
+        self._subscribers = 0
 
     def publish(self, events: list[Event]) -> None:
         if not events or self._socket is None:
             return
         self.sequence = 0 if self.sequence is None else self.sequence + 1
-        payload = msgspec.msgpack.encode([time.time(), [to_wire(event, self._config) for event in events], 0])
+        wire_events = [to_wire(event, self._config) for event in events]
+        data_parallel_rank = 0
+        payload = msgspec.msgpack.encode([time.time(), wire_events, data_parallel_rank])
         frames = [self._topic.encode(), self.sequence.to_bytes(8, "big"), payload]
         self._buffer.append((self.sequence, frames))
         if not self.drop:
-            # A publishing socket drops rather than blocks, so the send is complete on return.
+            # A publishing socket drops a message instead of blocking, so this send needs no await.
             self._socket.send_multipart(frames, zmq.DONTWAIT)
 
     async def wait_for_subscribers(self, n: int) -> None:
@@ -98,12 +117,17 @@ class Publisher:
             await self._subscribed.wait()
 
     def describe(self) -> dict[str, Any]:
-        """The answer to `/kv_event_sources`."""
+        """Return the response to `/kv_event_sources`."""
         if self.port is None:
             return {}
         host = self._config.host
-        # vLLM binds only to an endpoint with `*` or `::` in it, so a single IPv4 address appears in mapped form.
-        bound = "*" if host == "0.0.0.0" else host if ":" in host else f"::ffff:{host}"
+        # vLLM binds only to an endpoint that contains `*` or `::`, so one IPv4 address has to be in IPv6-mapped form.
+        if host == "0.0.0.0":
+            bound = "*"
+        elif ":" in host:
+            bound = host
+        else:
+            bound = f"::ffff:{host}"
         source = {
             "enable_kv_cache_events": True,
             "publisher": "zmq",
@@ -117,6 +141,7 @@ class Publisher:
         return {"0": source}
 
     def _bind(self, socket: zmq.asyncio.Socket, port: int) -> int:
+        """Bind a socket and return its port, which the system chooses if `port` is 0."""
         socket.setsockopt(zmq.IPV6, ":" in self._config.host)
         socket.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
         socket.bind(f"tcp://{join_address(self._config.host, port)}")
@@ -124,8 +149,11 @@ class Publisher:
 
     async def _count_subscribers(self, socket: zmq.asyncio.Socket) -> None:
         while True:
-            # A lost connection shows as an unsubscription too.
-            self._subscribers += {b"\x01": 1, b"\x00": -1}.get((await socket.recv())[:1], 0)
+            message = await socket.recv()
+            if message.startswith(SUBSCRIBE):
+                self._subscribers += 1
+            elif message.startswith(UNSUBSCRIBE):  # ZMQ also reports a lost connection this way.
+                self._subscribers -= 1
             self._subscribed.set()
 
     async def _serve_replay(self, socket: zmq.asyncio.Socket) -> None:
@@ -133,7 +161,10 @@ class Publisher:
             request = await socket.recv_multipart()
             if len(request) != 3:
                 continue
-            client, start = request[0], int.from_bytes(request[2], "big")
-            for frames in [frames for sequence, frames in self._buffer if sequence >= start]:
+            client, _, start_bytes = request
+            start = int.from_bytes(start_bytes, "big")
+            # The batches are copied first, because the buffer can change while they are being sent.
+            batches = [frames for sequence, frames in self._buffer if sequence >= start]
+            for frames in batches:
                 await socket.send_multipart([client, b"", *frames])
             await socket.send_multipart([client, *END_OF_REPLAY])

@@ -1,4 +1,4 @@
-"""What stands in for a model: its real tokenizer and chat template, and made-up answers.
+"""A model without its weights: the real tokenizer and chat template, and made-up answers.
 
 A request that vLLM would refuse raises ValueError.
 """
@@ -17,55 +17,52 @@ from tokenizers import Tokenizer
 from extproc.sim.chat import Json, render_chat
 from extproc.sim.demo import BYTE_LEVEL, WORDS
 
-# transformers loads these with its generic class, whichever class their files declare.
+# transformers loads these model types with its generic tokenizer class, whichever class their files declare.
 GENERIC_MODEL_TYPES = {"granitemoehybrid", "olmo2"}
 
 
 class Model:
+    """Turns request bodies into token ids as vLLM does, and answers each prompt with random words."""
+
     def __init__(self, name: str) -> None:
-        text = _read(name, "tokenizer.json")
-        if text is None:
+        tokenizer_json = _read(name, "tokenizer.json")
+        if tokenizer_json is None:
             raise FileNotFoundError(f"{name} has no tokenizer.json")
-        spec = json.loads(text) | {"truncation": None, "padding": None}
         settings = json.loads(_read(name, "tokenizer_config.json") or "{}")
-        if (
-            settings.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
-            and json.loads(_read(name, "config.json") or "{}").get("model_type") not in GENERIC_MODEL_TYPES
-        ):
-            # That class keeps the file's vocabulary and builds its own pre-tokenizer.
-            spec["pre_tokenizer"] = BYTE_LEVEL | {"add_prefix_space": settings.get("add_prefix_space", False)}
-        tokenizer: Any = Tokenizer.from_str(json.dumps(spec))
-        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        self._tokenizer = _build_tokenizer(name, tokenizer_json, settings)
+        self._templates = _chat_templates(name, settings)
+        self._special_tokens = _special_tokens(settings)
         self.vocab_size: int = self._tokenizer.get_vocab_size()
 
-        found = _read(name, "chat_template.jinja") or settings.get("chat_template")
-        self._templates = {t["name"]: t["template"] for t in found} if isinstance(found, list) else {"default": found}
-        self._special_tokens = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        # Whole words, so that an answer sent back in the next turn encodes to the ids that were generated.
+        # Answers are made of words that are one token each. A client that sends an answer back in its next turn then
+        # produces the ids that were generated, and hits their blocks. Letters serve if no word is a single token.
         self.answer_texts = self._single_tokens([f" {word}" for word in WORDS])
-        self.answer_texts = self.answer_texts or self._single_tokens(list(string.ascii_lowercase))
+        if not self.answer_texts:
+            self.answer_texts = self._single_tokens(list(string.ascii_lowercase))
 
-    def encode(self, text: str, special: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def spell(self, ids: list[int]) -> list[str]:
+    def token_strings(self, ids: list[int]) -> list[str]:
         return [self._tokenizer.id_to_token(token) for token in ids]
 
     def answer(self, prompt: list[int], length: int) -> list[int]:
+        """Return random output tokens, which are always the same for the same prompt."""
         return random.Random(repr(prompt)).choices(list(self.answer_texts), k=length)
 
     def chat_ids(self, body: Json, template: str | None, max_len: int) -> list[int]:
-        template = template or (body.get("tools") and self._templates.get("tool_use")) or self._templates.get("default")
+        """Tokenize a chat request. A `template` overrides the model's own."""
+        if not template and body.get("tools"):
+            template = self._templates.get("tool_use")
+        if not template:
+            template = self._templates.get("default")
         if not template:
             raise ValueError("This model has no chat template.")
         text = render_chat(template, body, self._special_tokens)
         return self._text_ids(text, body, body.get("add_special_tokens", False), max_len)
 
     def completion_ids(self, body: Json, max_len: int) -> list[list[int]]:
+        """Tokenize each prompt of a completion request."""
         prompt = body.get("prompt")
         if body.get("suffix") is not None:
             raise ValueError("This model does not support `suffix`.")
@@ -78,29 +75,65 @@ class Model:
             return [_truncate(ids, body, max_len) for ids in prompts]
         raise ValueError("`prompt` must be a string, strings, token ids or lists of token ids.")
 
-    def _text_ids(self, text: str, body: Json, special: bool, max_len: int) -> list[int]:
-        ids = self.encode(text, special)
+    def _text_ids(self, text: str, body: Json, add_special_tokens: bool, max_len: int) -> list[int]:
+        ids = self.encode(text, add_special_tokens)
         if body.get("truncate_prompt_tokens") is None:
             return ids
-        # The tokenizer truncates before it adds special tokens, so those survive.
-        bare = self.encode(text, False)
-        added = len(ids) - len(bare)
-        lead = next(start for start in range(added + 1) if ids[start : start + len(bare)] == bare)
-        return ids[:lead] + _truncate(bare, body, max_len, added) + ids[lead + len(bare) :]
+        # A tokenizer truncates the text before it adds special tokens, so the special tokens at both ends are kept.
+        text_ids = self.encode(text, add_special_tokens=False)
+        special_count = len(ids) - len(text_ids)
+        start = next(at for at in range(special_count + 1) if ids[at : at + len(text_ids)] == text_ids)
+        end = start + len(text_ids)
+        return ids[:start] + _truncate(text_ids, body, max_len, special_count) + ids[end:]
 
     def _single_tokens(self, texts: list[str]) -> dict[int, str]:
-        return {ids[0]: text for text in texts if len(ids := self.encode(text, False)) == 1}
+        """Return the texts that are one token each, by token id."""
+        by_id = {}
+        for text in texts:
+            ids = self.encode(text, add_special_tokens=False)
+            if len(ids) == 1:
+                by_id[ids[0]] = text
+        return by_id
 
 
 def load_model(name: str) -> Model:
-    """Loaded once per process, and again if a folder's files change."""
-    folder = Path(name)
-    return _load(name, tuple(sorted(file.stat().st_mtime_ns for file in folder.glob("*.j*"))))
+    """Return a model that the whole process shares. A model in a folder is loaded again if its files change."""
+    modified_times = sorted(file.stat().st_mtime_ns for file in Path(name).glob("*.j*"))  # JSON and Jinja files.
+    return _load_cached(name, tuple(modified_times))
 
 
 @functools.lru_cache(maxsize=16)
-def _load(name: str, _versions: tuple[int, ...]) -> Model:
+def _load_cached(name: str, _modified_times: tuple[int, ...]) -> Model:
     return Model(name)
+
+
+def _build_tokenizer(name: str, tokenizer_json: str, settings: Json) -> Any:
+    spec = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
+    if settings.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+        model_type = json.loads(_read(name, "config.json") or "{}").get("model_type")
+        if model_type not in GENERIC_MODEL_TYPES:
+            # transformers' GPT-2 class keeps the file's vocabulary, but builds its own pre-tokenizer.
+            spec["pre_tokenizer"] = BYTE_LEVEL | {"add_prefix_space": settings.get("add_prefix_space", False)}
+    tokenizer: Any = Tokenizer.from_str(json.dumps(spec))
+    # The benchmarks also run this module on vLLM's release of tokenizers, which has no `compile`.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def _chat_templates(name: str, settings: Json) -> dict[str, str | None]:
+    """Return a model's chat templates by name. Most models have only the one named "default"."""
+    found = _read(name, "chat_template.jinja") or settings.get("chat_template")
+    if isinstance(found, list):
+        return {entry["name"]: entry["template"] for entry in found}
+    return {"default": found}
+
+
+def _special_tokens(settings: Json) -> dict[str, str]:
+    """Return the texts of `bos_token`, `eos_token` and the like, which templates use as variables."""
+    return {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
 
 
 def _read(model: str, filename: str) -> str | None:
@@ -115,9 +148,14 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
 
 
-def _truncate(ids: list[int], body: Json, max_len: int, added: int = 0) -> list[int]:
+def _truncate(ids: list[int], body: Json, max_len: int, special_count: int = 0) -> list[int]:
+    """Apply `truncate_prompt_tokens`, leaving room for the special tokens that will be added."""
     limit = body.get("truncate_prompt_tokens")
     if limit is None:
         return ids
-    keep = max((max_len - 1 if limit == -1 else limit) - added, 0)
-    return ids[:keep] if body.get("truncation_side") == "right" else ids[max(len(ids) - keep, 0) :]
+    if limit == -1:  # This asks for the longest prompt that leaves room for one output token.
+        limit = max_len - 1
+    keep = max(limit - special_count, 0)
+    if body.get("truncation_side") == "right":
+        return ids[:keep]
+    return ids[max(len(ids) - keep, 0) :]

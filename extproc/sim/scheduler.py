@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from extproc.sim.blocks import BlockCache, Event, Lease
+from extproc.sim.blocks import Allocation, BlockCache, Event
 from extproc.sim.config import EngineConfig
 
 
@@ -24,6 +24,8 @@ class Job:
 
 
 class Scheduler:
+    """Queues jobs for the prefix cache, paces their tokens, and keeps the counts that `/metrics` shows."""
+
     def __init__(self, config: EngineConfig, publish: Callable[[list[Event]], None], gate: asyncio.Event) -> None:
         self.cache = BlockCache(config.num_blocks, config.block_size, prefix_caching=config.prefix_caching)
         self.started = time.time()
@@ -31,58 +33,72 @@ class Scheduler:
         self.running: set[Job] = set()
         self.queried_tokens = 0
         self.hit_tokens = 0
-        # Pairs of running and waiting adapters, each with the time it last held: vLLM never drops a series.
+        # vLLM has one series for each combination of running and waiting adapters, and never removes any. The value is
+        # the time at which that combination last occurred, so the highest value marks the current one.
         self.adapter_states = {("", ""): self.started}
         self._config = config
         self._publish = publish
         self._gate = gate
-        self._prefill = asyncio.Lock()
-        self._released = asyncio.Event()
+        self._prefill_lock = asyncio.Lock()
+        self._blocks_released = asyncio.Event()
 
-    async def run(self, job: Job, emit: Callable[[int], Awaitable[None]]) -> None:
-        """Call `emit` with the position of each output token as it is due. Cancelling aborts the job."""
-        lease = None
+    async def run(self, job: Job, on_token: Callable[[int], Awaitable[None]]) -> None:
+        """Call `on_token` with the position of each output token when it is due. Cancelling this aborts the job."""
+        allocation = None
         self.waiting.add(job)
-        self._note_adapters(job)
+        self._update_adapter_states(job)
         try:
-            async with self._prefill:
-                lease = await self._admit(job)
-                await asyncio.sleep((len(job.prompt) - job.cached_tokens) * self._config.seconds_per_prefill_token)
-            await emit(0)
-            await self._gate.wait()
-            began = time.monotonic()
-            for position in range(1, len(job.output)):
-                # Paced from the start, so that the timer's overshoot does not add up.
-                await asyncio.sleep(began + position * self._config.seconds_per_output_token - time.monotonic())
-                await self._gate.wait()
-                self.cache.extend(lease, job.output[position - 1])
-                self._publish(self.cache.take_events())
-                await emit(position)
+            async with self._prefill_lock:
+                allocation = await self._admit(job)
+                uncached_tokens = len(job.prompt) - job.cached_tokens
+                await asyncio.sleep(uncached_tokens * self._config.seconds_per_prefill_token)
+            await on_token(0)
+            await self._decode(job, allocation, on_token)
         finally:
             self.waiting.discard(job)
             self.running.discard(job)
-            self._note_adapters(job)
-            if lease is not None:
-                self.cache.release(lease)
-                self._released.set()
+            self._update_adapter_states(job)
+            if allocation is not None:
+                self.cache.release(allocation)
+                self._blocks_released.set()
 
-    async def _admit(self, job: Job) -> Lease:
-        while (lease := self.cache.admit(job.prompt, job.adapter, job.salt, max_tokens=len(job.output))) is None:
-            self._released.clear()
-            await self._released.wait()
-        job.cached_tokens = lease.cached_tokens
+    async def _admit(self, job: Job) -> Allocation:
+        """Wait for room in the cache, and then mark the job as running.
+
+        As in vLLM, the prompt's blocks are stored and announced when its prefill starts, not when it ends.
+        """
+        while True:
+            allocation = self.cache.admit(job.prompt, job.adapter, job.salt, max_tokens=len(job.output))
+            if allocation is not None:
+                break
+            self._blocks_released.clear()
+            await self._blocks_released.wait()
+        job.cached_tokens = allocation.cached_tokens
         self.waiting.remove(job)
         self.running.add(job)
-        self._note_adapters(job)
+        self._update_adapter_states(job)
         if self._config.prefix_caching:
             self.queried_tokens += len(job.prompt)
             self.hit_tokens += job.cached_tokens
         self._publish(self.cache.take_events())
-        return lease
+        return allocation
 
-    def _note_adapters(self, changed: Job) -> None:
-        def names(jobs: set[Job]) -> str:
-            return ",".join(sorted({job.adapter for job in jobs if job.adapter}))
+    async def _decode(self, job: Job, allocation: Allocation, on_token: Callable[[int], Awaitable[None]]) -> None:
+        await self._gate.wait()
+        started = time.monotonic()
+        for position in range(1, len(job.output)):
+            # Each token is timed from the start of decoding, so that the lateness of each sleep does not add up.
+            due = started + position * self._config.seconds_per_output_token
+            await asyncio.sleep(due - time.monotonic())
+            await self._gate.wait()
+            self.cache.extend(allocation, job.output[position - 1])
+            self._publish(self.cache.take_events())
+            await on_token(position)
 
+    def _update_adapter_states(self, changed: Job) -> None:
         if changed.adapter:
-            self.adapter_states[names(self.running), names(self.waiting)] = time.time()
+            self.adapter_states[_adapter_names(self.running), _adapter_names(self.waiting)] = time.time()
+
+
+def _adapter_names(jobs: set[Job]) -> str:
+    return ",".join(sorted({job.adapter for job in jobs if job.adapter}))
