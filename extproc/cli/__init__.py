@@ -1,4 +1,16 @@
-"""The `kvpick` command. Each command parses and prints, and imports what it needs only when it runs."""
+"""The `kvpick` command. This package only parses flags and prints results.
+
+- `serve`: runs the picker, and turns the fields of `Settings` into flags.
+- `demo`: compares the picker with round robin on simulated engines.
+- `doctor`: checks a configuration, or a running picker.
+- `explain`: shows where a request would be routed.
+- `top`: shows the state of each endpoint.
+- `admin_client`: calls a running picker's admin port.
+- `terminal`: builds tables, and escapes untrusted text.
+
+To add a command, give it a module and list it in `cli` below. Import slow libraries inside the command's function, so
+that `--help` and usage errors stay quick. To add a flag to `serve` and `doctor`, add a field to `Settings`.
+"""
 
 import sys
 
@@ -22,6 +34,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    """Run the command. A user's mistake is reported in one line, without click's usage text or a traceback."""
     try:
         sys.exit(cli.main(prog_name="kvpick", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -33,4 +46,4 @@ def main() -> None:
         click.echo(f"kvpick: {error}", err=True)
         sys.exit(1)
     except click.Abort:
-        sys.exit(130)
+        sys.exit(130)  # Shells use this status for a command that Ctrl-C ended.

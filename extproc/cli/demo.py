@@ -1,4 +1,4 @@
-"""`kvpick demo`."""
+"""`kvpick demo` runs the comparison in `extproc.demo` and prints its results."""
 
 import click
 
@@ -6,13 +6,14 @@ from extproc.cli import terminal
 
 
 @click.command()
-@click.option("--engines", default=4, type=click.IntRange(2, 32), show_default=True, help="Simulated engines.")
-@click.option("--chats", default=24, type=click.IntRange(1, 500), show_default=True, help="Conversations.")
-@click.option("--turns", default=5, type=click.IntRange(1, 20), show_default=True, help="Turns in each.")
+@click.option("--engines", default=4, type=click.IntRange(2, 32), show_default=True, help="Number of engines.")
+@click.option("--chats", default=24, type=click.IntRange(1, 500), show_default=True, help="Number of chats.")
+@click.option("--turns", default=5, type=click.IntRange(1, 20), show_default=True, help="Turns in each chat.")
 def demo(engines: int, chats: int, turns: int) -> None:
-    """Compare kvpick with round robin, on simulated engines.
+    """Compare kvpick with round robin on simulated engines.
 
-    Both run behind a real Envoy. It needs no GPU and no network.
+    The same chats go through a real Envoy twice, once with each kind of routing. The demo prints the cache hit rate and
+    the time to first token of both. It needs no GPU and no network.
     """
     import asyncio
 

@@ -1,24 +1,26 @@
-"""`kvpick doctor`."""
+"""`kvpick doctor` runs the checks in this process, or asks a running picker to run them, and prints the results."""
 
 import json
 from typing import Any
 
 import click
 
-from extproc.cli import remote, terminal
-from extproc.cli.flags import settings_flags, to_settings
+from extproc.cli import admin_client, terminal
+from extproc.cli.serve import settings_flags, to_settings
 
-_STYLES = {"ok": ("ok", "green"), "warning": ("warn", "yellow"), "failure": ("FAIL", "bold red")}
+_LABELS_AND_STYLES = {"ok": ("ok", "green"), "warning": ("warn", "yellow"), "failure": ("FAIL", "bold red")}
 _ENDPOINTS_SHOWN = 4
 
 
 @click.command(params=settings_flags())
-@remote.json_option
+@admin_client.json_option
 def doctor(as_json: bool, **values: Any) -> None:
-    """Check a set-up, and say what would mend it.
+    """Find problems in a setup, and say how to fix them.
 
-    Give it the flags of `serve`. With no pool among them, it asks the picker at --admin-port. Each engine gets a short
-    test prompt. The exit status is 1 if anything fails.
+    To check a configuration, pass the flags that you would pass to `serve`. Without --pool-name, --endpoint or
+    --endpoints-file, doctor checks the picker that is running at --admin-port instead.
+
+    Each engine is sent a short test prompt. The exit status is 1 if any check fails.
     """
     settings = to_settings(values)
     if settings.pool_name or settings.endpoint or settings.endpoints_file:
@@ -33,7 +35,7 @@ def doctor(as_json: bool, **values: Any) -> None:
         report = uvloop.run(diagnose(settings))
     else:
         _refuse_unused_flags()
-        report = remote.ask(settings.admin_port, "/doctor", b"", seconds=600)
+        report = admin_client.request(settings.admin_port, "/doctor", b"", timeout=600)
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -42,13 +44,17 @@ def doctor(as_json: bool, **values: Any) -> None:
 
 
 def _refuse_unused_flags() -> None:
-    """Variables pass, since a pod's own are set when doctor runs in it."""
+    """Refuse flags that would have no effect on a running picker.
+
+    Environment variables are allowed, because the picker's own are set when doctor runs inside its pod.
+    """
     context = click.get_current_context()
     for option in context.command.params:
-        given = context.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
-        if given and (flag := option.opts[0]) not in ("--admin-port", "--json"):
-            remedy = f"to try {flag}, add --endpoint or --pool-name"
-            raise click.UsageError(f"a running picker is checked as it is; {remedy}")
+        flag = option.opts[0]
+        source = context.get_parameter_source(option.name or "")
+        if source is click.core.ParameterSource.COMMANDLINE and flag not in ("--admin-port", "--json"):
+            fix = f"to try {flag}, add --endpoint or --pool-name"
+            raise click.UsageError(f"a running picker is checked with its own flags; {fix}")
 
 
 def _show(checks: list[dict[str, Any]]) -> None:
@@ -57,11 +63,21 @@ def _show(checks: list[dict[str, Any]]) -> None:
 
     table = Table.grid(Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for check in checks:
-        detail, endpoints = check["detail"], check["endpoints"]
-        if endpoints and check["level"] == "ok":
-            detail += f" ({len(endpoints)} endpoint{'s' * (len(endpoints) > 1)})"
-        elif endpoints:
-            more = f" and {len(endpoints) - _ENDPOINTS_SHOWN} more" * (len(endpoints) > _ENDPOINTS_SHOWN)
-            detail = f"{', '.join(endpoints[:_ENDPOINTS_SHOWN])}{more}: {detail}"
-        table.add_row(Text(*_STYLES[check["level"]]), check["name"], terminal.printable(detail))
+        label, style = _LABELS_AND_STYLES[check["level"]]
+        table.add_row(Text(label, style), check["name"], terminal.printable(_describe(check)))
     terminal.console().print(table)
+
+
+def _describe(check: dict[str, Any]) -> str:
+    """Return a check's detail, with the number of endpoints that passed it or the addresses of those that did not."""
+    detail: str = check["detail"]
+    endpoints = check["endpoints"]
+    if not endpoints:
+        return detail
+    if check["level"] == "ok":
+        noun = "endpoint" if len(endpoints) == 1 else "endpoints"
+        return f"{detail} ({len(endpoints)} {noun})"
+    addresses = ", ".join(endpoints[:_ENDPOINTS_SHOWN])
+    if len(endpoints) > _ENDPOINTS_SHOWN:
+        addresses += f" and {len(endpoints) - _ENDPOINTS_SHOWN} more"
+    return f"{addresses}: {detail}"

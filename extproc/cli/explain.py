@@ -1,14 +1,19 @@
-"""`kvpick explain`."""
+"""`kvpick explain` asks a running picker where it would route a request, and prints each endpoint's cost."""
 
 import json
-from typing import Any, BinaryIO
+import math
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from extproc.cli import remote, terminal
+from extproc.cli import admin_client, terminal
 
-# The first field that a body has decides. Embeddings and Anthropic's messages look like others, and need --path.
-_PATHS = {
+if TYPE_CHECKING:
+    from rich.table import Table
+
+# The path is guessed from the first of these fields that the body has. Bodies for embeddings and for Anthropic's
+# messages API have the same fields as others, so they need --path.
+_PATHS_BY_FIELD = {
     "messages": "/v1/chat/completions",
     "prompt": "/v1/completions",
     "input": "/v1/responses",
@@ -16,8 +21,9 @@ _PATHS = {
     "input_ids": "/generate",
     "text": "/generate",
 }
-_FRAMING = ("content-length", "content-encoding", "transfer-encoding")  # Of a captured request, and not true of ours.
-_SOURCES = {
+# Headers that were copied from a captured request may include these, which would be wrong for the body that we send.
+_IGNORED_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
+_TOKEN_SOURCES = {
     "given": "given in the request",
     "local": "from the picker's own tokenizer",
     "engine": "from an engine",
@@ -29,25 +35,37 @@ _SOURCES = {
 @click.command()
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option("--path", metavar="PATH", help="The API path, such as /v1/messages. Default: guessed from the body.")
-@click.option("--header", "-H", "headers", metavar="'NAME: VALUE'", multiple=True, help="A request header.")
-@remote.admin_port_option
-@remote.json_option
+@click.option("--header", "-H", "headers", metavar="'NAME: VALUE'", multiple=True, help="A request header. Repeatable.")
+@admin_client.admin_port_option
+@admin_client.json_option
 def explain(file: BinaryIO, path: str | None, headers: tuple[str, ...], admin_port: int, as_json: bool) -> None:
-    """Show where a request would go, and why.
+    """Show which endpoint a request would go to, and why.
 
-    FILE holds the request's body, and is standard input if left out. Nothing is sent to an engine to generate.
+    FILE contains the JSON body of the request. Without FILE, the body is read from standard input. The running picker
+    scores the request but does not route it, so no engine generates anything.
     """
     if file.isatty():
         raise click.UsageError("give a file with a request's body, or pipe one in")
-    if not all(":" in header and header.isascii() for header in headers):
-        raise click.UsageError("--header must look like 'NAME: VALUE', in ASCII")
-    pairs = ([part.strip() for part in header.split(":", 1)] for header in headers)
-    body, named = file.read(), {name: value for name, value in pairs if name.lower() not in _FRAMING}
-    reply = remote.ask(admin_port, f"/explain/{(path or _guess_path(body)).lstrip('/')}", body, named)
+    request_headers = _parse_headers(headers)
+    body = file.read()
+    api_path = (path or _guess_path(body)).lstrip("/")
+    reply = admin_client.request(admin_port, f"/explain/{api_path}", body, request_headers)
     if as_json:
         click.echo(json.dumps(reply))
     else:
         _show(reply)
+
+
+def _parse_headers(headers: tuple[str, ...]) -> dict[str, str]:
+    parsed = {}
+    for header in headers:
+        name, colon, value = header.partition(":")
+        if not colon or not header.isascii():
+            raise click.UsageError("--header must look like 'NAME: VALUE', in ASCII")
+        name = name.strip()
+        if name.lower() not in _IGNORED_HEADERS:
+            parsed[name] = value.strip()
+    return parsed
 
 
 def _guess_path(body: bytes) -> str:
@@ -55,42 +73,73 @@ def _guess_path(body: bytes) -> str:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise click.ClickException(f"the body is not JSON: {error}") from error
-    if not isinstance(fields, dict) or not fields.keys() & _PATHS:
-        raise click.ClickException("the body has no messages, prompt or input; give its --path")
-    return next(path for name, path in _PATHS.items() if name in fields)
+    if isinstance(fields, dict):
+        for name, path in _PATHS_BY_FIELD.items():
+            if name in fields:
+                return path
+    raise click.ClickException("the body has no messages, prompt or input; give its --path")
 
 
 def _show(reply: dict[str, Any]) -> None:
     console = terminal.console()
-    cause = f" ({reply['fallback']})" if reply["fallback"] else ""
-    lines = [f"{reply['tokens']:,} tokens, {_SOURCES[reply['token_source']]}{cause}."]
-    lines += [f"{name.title()}: {reply[name]}" for name in ("adapter", "priority", "prefiller") if reply[name]]
-    if reply["model_listed"] is False:
-        lines.append("No endpoint lists this model, so the engine will probably refuse it.")
-    lines.append(f"It would go to {reply['picked']}." if reply["picked"] else "No endpoint would take it.")
-    for line in lines:
+    for line in _summary(reply):
         console.print(terminal.printable(line))
 
-    rows = sorted(reply["endpoints"], key=lambda row: (row["address"] != reply["picked"], row["cost"] or float("inf")))
-    overview = terminal.table("Endpoint", "Cached", "Expected", "In flight", "Cost")
-    overview.add_column("")
-    terms = terminal.table("Endpoint")
-    terms.columns[0].no_wrap = True
-    terms.add_column("Cost, in tokens")
-    for row in rows:
-        cost = f"{row['cost'] / rows[0]['cost']:,.2f}x" if row["cost"] else "-"
-        note = "picked" if row["address"] == reply["picked"] else row["ruled_out"] or ""
-        counts = (f"{row[name]:,}" for name in ("cached_tokens", "expected_tokens", "in_flight"))
-        overview.add_row(row["address"], *counts, cost, note, style="green" if note == "picked" else None)
-        if row["terms"]:
-            terms.add_row(row["address"], _formula(row["terms"]))
-    for table in (overview, terms):
+    # The picked endpoint comes first, then the others from the cheapest, and last those that were ruled out.
+    picked = reply["picked"]
+    rows = sorted(reply["endpoints"], key=lambda row: (row["address"] != picked, row["cost"] or math.inf))
+    for table in (_overview_table(rows, picked), _cost_table(rows)):
         if table.rows:
             console.line()
             console.print(table)
 
 
+def _summary(reply: dict[str, Any]) -> list[str]:
+    source = _TOKEN_SOURCES[reply["token_source"]]
+    if reply["fallback"]:
+        source += f" ({reply['fallback']})"
+    lines = [f"{reply['tokens']:,} tokens, {source}."]
+    for name in ("adapter", "priority", "prefiller"):
+        if reply[name]:
+            lines.append(f"{name.title()}: {reply[name]}")
+    if reply["model_listed"] is False:
+        lines.append("No endpoint lists this model, so the engine will probably refuse it.")
+    if reply["picked"]:
+        lines.append(f"It would go to {reply['picked']}.")
+    else:
+        lines.append("No endpoint would take it.")
+    return lines
+
+
+def _overview_table(rows: list[dict[str, Any]], picked: str | None) -> "Table":
+    """List each endpoint's cached tokens and load, and its cost as a multiple of the first row's."""
+    table = terminal.table("Endpoint", "Cached", "Expected", "In flight", "Cost")
+    table.add_column("")
+    for row in rows:
+        is_picked = row["address"] == picked
+        table.add_row(
+            row["address"],
+            f"{row['cached_tokens']:,}",
+            f"{row['expected_tokens']:,}",
+            f"{row['in_flight']:,}",
+            f"{row['cost'] / rows[0]['cost']:,.2f}x" if row["cost"] else "-",
+            "picked" if is_picked else row["ruled_out"] or "",
+            style="green" if is_picked else None,
+        )
+    return table
+
+
+def _cost_table(rows: list[dict[str, Any]]) -> "Table":
+    """List each endpoint's cost as a formula that can wrap, because a column for each term would not fit."""
+    table = terminal.table("Endpoint")
+    table.columns[0].no_wrap = True
+    table.add_column("Cost, in tokens")
+    for row in rows:
+        if row["terms"]:
+            table.add_row(row["address"], _formula(row["terms"]))
+    return table
+
+
 def _formula(terms: dict[str, float]) -> str:
-    """As text that wraps, since a column for each term does not fit a terminal."""
-    added = [f"{name}={value:,.0f}" for name, value in terms.items() if name != "crowding"]
-    return f"({' + '.join(added)}) * crowding={terms['crowding']:,.0f}"
+    summands = [f"{name}={value:,.0f}" for name, value in terms.items() if name != "crowding"]
+    return f"({' + '.join(summands)}) * crowding={terms['crowding']:,.0f}"

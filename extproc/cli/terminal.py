@@ -1,4 +1,4 @@
-"""Plain tables and safe text for a terminal. The library loads only when something is printed."""
+"""Builds plain tables and escapes untrusted text. `rich` is slow to import, so it is imported only when needed."""
 
 from typing import TYPE_CHECKING
 
@@ -8,8 +8,8 @@ if TYPE_CHECKING:
 
 
 def printable(text: object) -> str:
-    """Clients and engines choose some of the names that we show, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+    """Escape control characters. Clients and engines choose some names that we print, and could put them there."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def console() -> "Console":
@@ -18,12 +18,13 @@ def console() -> "Console":
     return Console(highlight=False, markup=False, emoji=False)
 
 
-def table(first: str, *numbers: str) -> "Table":
+def table(first_title: str, *number_titles: str) -> "Table":
+    """Return a table without borders. Its first column wraps, and the others are aligned to the right."""
     from rich.table import Column, Table
 
-    columns = [Column(title, justify="right", no_wrap=True) for title in numbers]
-    return Table(Column(first, overflow="fold"), *columns, box=None, pad_edge=False, header_style="bold")
+    columns = [Column(title, justify="right", no_wrap=True) for title in number_titles]
+    return Table(Column(first_title, overflow="fold"), *columns, box=None, pad_edge=False, header_style="bold")
 
 
-def share(value: float | None) -> str:
+def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0%}"

@@ -1,38 +1,44 @@
-"""`kvpick top`."""
+"""`kvpick top` polls a running picker's `/state`, and shows its checks and a table of its endpoints."""
 
 import time
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from extproc.cli import remote, terminal
+from extproc.cli import admin_client, terminal
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+    from rich.table import Table
+    from rich.text import Text
 
 _REFRESH_SECONDS = 1.0
-_EVENT_TROUBLE = {"event-format": "garbled", "event-gaps": "gaps", "token-ids": "unmatched", "events": "silent"}
+# The Events column shows the label of the first of these checks that an endpoint fails.
+_EVENT_LABELS = {"event-format": "garbled", "event-gaps": "gaps", "token-ids": "unmatched", "events": "silent"}
 
 
 @click.command()
-@remote.admin_port_option
+@admin_client.admin_port_option
 def top(admin_port: int) -> None:
-    """Watch each endpoint's hit rate, load and events.
+    """Watch each endpoint's cache hit rate, load and KV events.
 
-    When the output is not a terminal, it prints one table and ends.
+    The view refreshes every second until you press Ctrl-C. If the output is not a terminal, top prints it once and
+    exits.
     """
     from rich.live import Live
     from rich.text import Text
 
-    console, view = terminal.console(), _view(remote.ask(admin_port, "/state"))
+    console = terminal.console()
+    view = _view(admin_client.request(admin_port, "/state"))
     if not console.is_terminal or console.is_dumb_terminal:
-        return console.print(view)
+        console.print(view)
+        return
     with Live(view, console=console, screen=True, auto_refresh=False) as live:
         while True:
             live.update(view, refresh=True)
             time.sleep(_REFRESH_SECONDS)
             try:
-                view = _view(remote.ask(admin_port, "/state"))
+                view = _view(admin_client.request(admin_port, "/state"))
             except click.ClickException as error:
                 view = Text(f"Waiting: {error.message}", "yellow")
 
@@ -41,31 +47,51 @@ def _view(state: dict[str, Any]) -> "RenderableType":
     from rich.console import Group
     from rich.text import Text
 
-    troubles = [
-        Text(
-            terminal.printable(f"{'hint' if c['ok'] else 'FAIL'} {c['name']}: {c['detail']}"),
-            "yellow" if c["ok"] else "red",
-        )
-        for c in sorted(state["checks"], key=lambda check: check["ok"])
-        if c["detail"]
-    ]
     summary = (
         f"{'Ready' if state['ready'] else 'Not ready'}   Replicas {state['replicas']}   "
-        f"Expected hit rate {terminal.share(state['hit_rate'])}   "
+        f"Expected hit rate {terminal.percent(state['hit_rate'])}   "
         f"Saturation {state['saturation']:.2f}   Held {state['held']}"
     )
+    return Group(*_check_lines(state["checks"]), Text(summary), Text(), _endpoint_table(state["endpoints"]))
+
+
+def _check_lines(checks: list[dict[str, Any]]) -> "list[Text]":
+    """Return a line for each failing check, and then one for each check that passes but has a hint."""
+    from rich.text import Text
+
+    lines = []
+    for check in sorted(checks, key=lambda check: check["ok"]):
+        if not check["detail"]:
+            continue
+        message = terminal.printable(f"{check['name']}: {check['detail']}")
+        if check["ok"]:
+            lines.append(Text(f"hint {message}", "yellow"))
+        else:
+            lines.append(Text(f"FAIL {message}", "red"))
+    return lines or [Text("All checks pass.", "green")]
+
+
+def _endpoint_table(endpoints: list[dict[str, Any]]) -> "Table":
     table = terminal.table("Endpoint", "Hit rate", "In flight", "Queued", "Memory", "Blocks", "Events")
-    # Those in trouble first, since a large pool does not fit the screen.
-    for row in sorted(state["endpoints"], key=lambda row: not row["failing"]):
-        trouble = next((word for name, word in _EVENT_TROUBLE.items() if name in row["failing"]), "ok")
+    # Endpoints that fail a check come first, because a large pool does not fit on the screen.
+    for endpoint in sorted(endpoints, key=lambda endpoint: not endpoint["failing"]):
         table.add_row(
-            row["address"],
-            terminal.share(row["hit_rate"]),
-            f"{row['in_flight']:,}",
-            f"{row['queued_tokens']:,}",
-            terminal.share(row["memory_share"]),
-            f"{row['blocks']:,}",
-            trouble if row["events_connected"] else "none",
-            style="red" if row["failing"] else None,
+            endpoint["address"],
+            terminal.percent(endpoint["hit_rate"]),
+            f"{endpoint['in_flight']:,}",
+            f"{endpoint['queued_tokens']:,}",
+            terminal.percent(endpoint["memory_share"]),
+            f"{endpoint['blocks']:,}",
+            _events_label(endpoint),
+            style="red" if endpoint["failing"] else None,
         )
-    return Group(*(troubles or [Text("All checks pass.", "green")]), Text(summary), Text(), table)
+    return table
+
+
+def _events_label(endpoint: dict[str, Any]) -> str:
+    if not endpoint["events_connected"]:
+        return "none"
+    for check_name, label in _EVENT_LABELS.items():
+        if check_name in endpoint["failing"]:
+            return label
+    return "ok"

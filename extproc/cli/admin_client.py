@@ -1,4 +1,4 @@
-"""Asking a running picker, through its admin port."""
+"""Calls a running picker's admin port. That port listens only on localhost, so there is no flag for a host."""
 
 import json
 from typing import Any
@@ -12,17 +12,18 @@ admin_port_option = click.option(
     default=9091,
     envvar="KVPICK_ADMIN_PORT",
     show_default=True,
-    help="The picker's, on loopback.",
+    help="The running picker's admin port, on localhost.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
-def ask(
-    port: int, path: str, body: bytes | None = None, headers: dict[str, str] | None = None, seconds: int = 10
+def request(
+    port: int, path: str, body: bytes | None = None, headers: dict[str, str] | None = None, timeout: int = 10
 ) -> Any:
+    """POST the body, or GET if there is none, and return the JSON response. Any failure raises a ClickException."""
     import http.client
 
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=seconds)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)
     try:
         connection.request("GET" if body is None else "POST", path, body, headers or {})
     except (ValueError, http.client.InvalidURL) as error:
@@ -36,10 +37,13 @@ def ask(
         if response.status == 413:
             raise click.ClickException("the body is larger than the picker's --max-body-bytes")
         reply = json.load(response)
+        # Each admin response has one of these fields. Without them, some other server is listening on the port.
         if not isinstance(reply, dict) or not reply.keys() & {"checks", "endpoints"}:
             raise ValueError(response.status)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise click.ClickException(f"port {port} does not answer as a picker's --admin-port does") from error
+        raise click.ClickException(
+            f"port {port} is not a picker's --admin-port, or the picker did not answer"
+        ) from error
     finally:
         connection.close()
     return reply
