@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -16,7 +17,9 @@ from tests.support.scripted import ScriptedEngine
 
 
 async def shares(front, bodies, at_once=1, **options):
-    bodies, counts = list(bodies), Counter()
+    """Send these chats, and count how many of them each engine answered."""
+    bodies = list(bodies)
+    counts = Counter()
 
     async def user():
         while bodies:
@@ -38,10 +41,22 @@ async def scripted(rig, count, pages=()):
     return engines, picker, await rig.front(picker)
 
 
+async def samples(picker, name):
+    """The values of a metric that has one label, by the label's value. The metric must exist."""
+    page = (await picker.send("/metrics")).body.decode()
+    found = re.findall(rf'^{name}{{\w+="([^"]+)"}} (\S+)$', page, re.MULTILINE)
+    assert found
+    return {label: float(value) for label, value in found}
+
+
+async def outcomes(picker):
+    counts = await samples(picker, "kvpick_responses_total")
+    return {outcome: count for outcome, count in counts.items() if count}
+
+
 async def test_a_slower_endpoint_gets_a_smaller_share(rig):
-    engines = [
-        (await rig.engines(1, seconds_per_prefill_token=n * 1e-4, seconds_per_output_token=n * 2e-3))[0] for n in (1, 4)
-    ]
+    engines = await rig.engines(1, seconds_per_prefill_token=1e-4, seconds_per_output_token=2e-3)
+    engines += await rig.engines(1, seconds_per_prefill_token=4e-4, seconds_per_output_token=8e-3)
     front = await rig.front(await rig.picker(engines))
     counts = await shares(front, (chat(text(200)) for _ in range(80)), at_once=6)
     assert counts[engines[0].address] > 1.8 * counts[engines[1].address] > 0
@@ -56,7 +71,8 @@ async def test_traffic_that_bypasses_the_picker_is_seen_and_forgotten_when_it_en
         return [each["cost"] for each in (await picker.explain(CHAT, chat("Hello")))["endpoints"]]
 
     async def seen():
-        return (both := await costs())[0] > 3 * both[1]
+        busy_cost, free_cost = await costs()
+        return busy_cost > 3 * free_cost
 
     async def forgotten():
         return len(set(await costs())) == 1
@@ -70,9 +86,11 @@ async def test_traffic_that_bypasses_the_picker_is_seen_and_forgotten_when_it_en
 
 async def test_a_new_endpoint_warms_up_without_being_flooded(rig, tmp_path):
     *old, new = await rig.engines(4, seconds_per_prefill_token=1e-4, seconds_per_output_token=0.01)
-    (path := tmp_path / "endpoints").write_text("\n".join(map(spec, old)))
+    path = tmp_path / "endpoints"
+    path.write_text("\n".join(map(spec, old)))
     picker = await rig.picker(old, endpoint=(), endpoints_file=path)
-    front, openings = await rig.front(picker), [text(800) for _ in range(6)]
+    front = await rig.front(picker)
+    openings = [text(800) for _ in range(6)]
 
     def traffic(count):
         return shares(front, (chat(openings[n % 6] + text(200)) for n in range(count)), at_once=24)
@@ -92,7 +110,7 @@ async def test_the_gpu_beats_cpu_memory_which_beats_storage_which_beats_nothing(
     for engine, medium in zip(engines, ["GPU", "CPU", "STORAGE"], strict=False):
         await picker.settled(*engines)
         assert (await front.send(COMPLETIONS, completion(prompt))).engine == engine.address
-        await picker.settled()  # A prompt that is still in flight outlasts a clear.
+        await picker.settled()  # A prompt that is still in flight would count as cached even after the clear.
         await engine.publish(removed(hashes, medium=medium), {"type": "AllBlocksCleared"})
 
 
@@ -103,7 +121,7 @@ async def test_an_adapter_goes_where_it_is_loaded_and_else_where_there_is_room(r
         return f"vllm:lora_requests_info{{{labels}}} 2.0\n{older}"
 
     (full, loaded, roomy), picker, front = await scripted(rig, 3, [page("a, b"), page("c,poet"), page("a")])
-    for name in ("poet", "cook"):  # With no list of models, events are what show a name to be an adapter.
+    for name in ("poet", "cook"):  # These engines list no models, so only events show that a name is an adapter.
         await full.publish(stored(ids(16), lora_name=name))
     await picker.settled(full)
     await until(lambda: all(endpoint.facts.max_adapters for endpoint in picker.app.fleet.pool))
@@ -112,14 +130,15 @@ async def test_an_adapter_goes_where_it_is_loaded_and_else_where_there_is_room(r
 
 
 async def test_an_adapter_goes_only_to_engines_that_have_it_and_a_long_prompt_only_where_it_fits(rig):
-    (short,), (long,) = await rig.engines(1, max_model_len=256, adapters=("poet",)), await rig.engines(1)
+    (short,) = await rig.engines(1, max_model_len=256, adapters=("poet",))
+    (long,) = await rig.engines(1)
     picker = await rig.picker([short, long])
     front = await rig.front(picker)
     assert await shares(front, (chat(text(20), model="poet") for _ in range(4))) == {short.address: 4}
     assert await shares(front, (chat(text(400)) for _ in range(4))) == {long.address: 4}
     assert len(await shares(front, (chat(text(20)) for _ in range(4)))) == 2
     assert (await picker.explain(CHAT, chat(text(400))))["endpoints"][0]["ruled_out"] == "its context is too short"
-    assert (await front.send(CHAT, chat(text(40_000)))).status == 400  # The engine's own answer.
+    assert (await front.send(CHAT, chat(text(40_000)))).status == 400  # It fits nowhere, so an engine refuses it.
 
 
 @pytest.mark.parametrize("mode", [DUPLEX, "BUFFERED"])
@@ -138,8 +157,9 @@ async def test_a_rewrite_changes_only_the_model_and_keys_follow_the_new_name(rig
 
 
 @pytest.mark.parametrize("prompt", [text(600), list(range(10, 310)) * 2], ids=["text", "ids"])
-async def test_prefill_and_decode_are_both_chosen_by_the_index_and_both_booked(rig, prompt):
-    *prefills, decode, other = engines = await rig.engines(4)
+async def test_prefill_and_decode_are_both_chosen_by_the_index_and_both_count_the_load(rig, prompt):
+    engines = await rig.engines(4)
+    *prefills, decode, other = engines
     roles = ["prefill", "prefill", "decode", "decode"]
     picker = await rig.picker(
         engines, endpoint=tuple(f"{spec(e)},role={r}" for e, r in zip(engines, roles, strict=True))
@@ -163,31 +183,78 @@ async def test_prefill_and_decode_are_both_chosen_by_the_index_and_both_booked(r
     assert set(await shares(front, (chat(text(20)) for _ in range(8)))) == {decode.address, other.address}
 
 
+@pytest.fixture
+async def disaggregated(rig):
+    """One prefiller and one decoder, a picker for them, and an Envoy."""
+    prefiller, decoder = await rig.engines(2)
+    endpoints = (f"{spec(prefiller)},role=prefill", f"{spec(decoder)},role=decode")
+    picker = await rig.picker([prefiller, decoder], endpoint=endpoints)
+    return prefiller, decoder, picker, await rig.front(picker)
+
+
+async def wait_until_no_load(picker):
+    async def no_load():
+        rows = (await picker.endpoints()).values()
+        return [(row["in_flight"], row["queued_tokens"], row["memory_share"]) for row in rows] == [(0, 0, 0)] * 2
+
+    await until(no_load)
+    assert list((await samples(picker, "kvpick_requests_in_flight")).values()) == [0, 0]
+
+
+async def test_a_decoders_error_releases_both_endpoints_and_counts_as_one_failure(disaggregated):
+    prefiller, decoder, picker, front = disaggregated
+    decoder.fail_status = 500
+    reply = await front.send(COMPLETIONS, completion(text(600)))
+    assert (reply.status, reply.engine) == (500, decoder.address)
+    assert decoder.requests[-1].headers["x-prefiller-host-port"] == prefiller.address
+    await wait_until_no_load(picker)
+    assert await outcomes(picker) == {"failed": 1}
+
+
+async def test_a_client_that_leaves_releases_both_endpoints_and_counts_as_one_abort(disaggregated):
+    prefiller, decoder, picker, front = disaggregated
+    # The response is not streamed, so the decoder sends no headers yet, and the prefiller's load is still counted.
+    decoder.gate.clear()
+    request = asyncio.create_task(front.send(COMPLETIONS, completion(text(600))))
+    await until(lambda: decoder.running)
+    assert [row["in_flight"] for row in (await picker.endpoints()).values()] == [1, 1]
+    assert await samples(picker, "kvpick_requests_in_flight") == {prefiller.address: 1, decoder.address: 1}
+    assert await outcomes(picker) == {}
+    request.cancel()
+    await wait_until_no_load(picker)
+    assert await outcomes(picker) == {"aborted": 1}
+
+
 async def test_a_session_returns_to_its_endpoint_across_replicas_and_restarts_while_it_lives(rig, tmp_path):
-    redis, engines = await start_redis(rig, tmp_path), await rig.engines(3)
-    (path := tmp_path / "endpoints").write_text("\n".join(map(spec, engines)))
+    redis = await start_redis(rig, tmp_path)
+    engines = await rig.engines(3)
+    path = tmp_path / "endpoints"
+    path.write_text("\n".join(map(spec, engines)))
     settings = {"endpoint": (), "endpoints_file": path, "session_header": "X-Session", **redis.settings}
-    one, two = [await rig.picker(engines, **settings) for _ in range(2)]
+    one = await rig.picker(engines, **settings)
+    two = await rig.picker(engines, **settings)
     headers = {"x-session": "abc"}
 
-    async def home(picker):
+    async def endpoint_of_session(picker):
         (address,) = await shares(await rig.front(picker), (chat(text(30)) for _ in range(4)), headers=headers)
         return address
 
-    first = await home(one)
+    first = await endpoint_of_session(one)
     await until(lambda: any(map(two.app.fleet.sessions.on, two.app.fleet.pool)))
-    assert await home(two) == first
+    assert await endpoint_of_session(two) == first
     three = await rig.picker(engines, **settings)
-    assert await home(three) == first
+    assert await endpoint_of_session(three) == first
     path.write_text("\n".join(spec(engine) for engine in engines if engine.address != first))
     await until(lambda: len(three.app.fleet.pool) == 2)
-    assert await home(three) != first
+    assert await endpoint_of_session(three) != first
 
 
-async def test_a_gateway_falls_back_along_the_list_and_the_booking_follows(rig):
-    warm, spare = engines = await rig.engines(2)
+async def test_a_gateway_falls_back_along_the_list_and_the_load_follows(rig):
+    engines = await rig.engines(2)
+    warm, spare = engines
     picker = await rig.picker(engines, fallback_endpoints=2)
-    front, body = await rig.front(picker, edit=by_metadata(engines)), chat(text(200), stream=True)
+    front = await rig.front(picker, edit=by_metadata(engines))
+    body = chat(text(200), stream=True)
     await rig.direct(warm).send(CHAT, body)
     await picker.settled(*engines)
     await warm.stop()
@@ -200,10 +267,15 @@ async def test_a_gateway_falls_back_along_the_list_and_the_booking_follows(rig):
 
 @pytest.mark.parametrize("on", [True, False])
 async def test_scores_reach_the_gateway_only_when_asked_for(rig, on):
-    warm, cold = engines = await rig.engines(2)
+    engines = await rig.engines(2)
+    warm, cold = engines
     picker = await rig.picker(engines, emit_endpoint_scores=on)
-    front, body = await rig.front(picker, edit=with_metadata_in_response), chat(text(200))
+    front = await rig.front(picker, edit=with_metadata_in_response)
+    body = chat(text(200))
     await rig.direct(warm).send(CHAT, body)
     await picker.settled(*engines)
     scores = json.loads((await front.send(CHAT, body)).headers["metadata"]).get(f"{DESTINATION}-scores")
-    assert (scores[warm.address] == 1 > scores[cold.address] > 0) if on else scores is None
+    if on:
+        assert scores[warm.address] == 1 > scores[cold.address] > 0
+    else:
+        assert scores is None

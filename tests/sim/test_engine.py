@@ -16,6 +16,7 @@ import zmq.asyncio
 
 from extproc.sim import Engine, EngineConfig, sample_text, write_demo_model
 from extproc.sim.config import join_address
+from tests.support import until
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +39,8 @@ def connected(kind, engine):
     context = zmq.asyncio.Context()
     peer = context.socket(kind)
     peer.ipv6 = ":" in engine.config.host
-    peer.connect(
-        f"tcp://{join_address(engine.config.host, engine.events_port if kind == zmq.SUB else engine.replay_port)}"
-    )
+    port = engine.events_port if kind == zmq.SUB else engine.replay_port
+    peer.connect(f"tcp://{join_address(engine.config.host, port)}")
     if kind == zmq.SUB:
         peer.subscribe(b"")
     try:
@@ -54,7 +54,8 @@ def post(http, token, length=33, **fields):
 
 
 async def cached(http, token, **fields):
-    return (await (await post(http, token, **fields)).json())["usage"]["prompt_tokens_details"]["cached_tokens"]
+    response = await post(http, token, **fields)
+    return (await response.json())["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 async def metric(http, name):
@@ -76,9 +77,19 @@ async def replay(engine, start):
     with connected(zmq.DEALER, engine) as dealer:
         await dealer.send_multipart([b"", start.to_bytes(8, "big")])
         sequences = []
-        while (frames := await dealer.recv_multipart()) != [b"", b"", b"\xff" * 8, b""]:
+        while True:
+            frames = await dealer.recv_multipart()
+            if frames == [b"", b"", b"\xff" * 8, b""]:
+                return sequences
             sequences.append(int.from_bytes(frames[2], "big"))
-        return sequences
+
+
+async def would_wait_for_subscribers(engine, count):
+    waiting = asyncio.create_task(engine.wait_for_subscribers(count))
+    await asyncio.sleep(0)
+    still_waiting = not waiting.done()
+    waiting.cancel()
+    return still_waiting
 
 
 async def test_dropped_batches_can_be_replayed_while_the_buffer_holds_them(model):
@@ -119,11 +130,14 @@ async def test_restart_keeps_the_ports_and_nothing_else(model, host):
 
 async def test_only_connected_subscribers_count(model):
     async with serving(model) as (engine, _):
+        assert await would_wait_for_subscribers(engine, 1)
         with connected(zmq.SUB, engine):
             with connected(zmq.SUB, engine):
                 await engine.wait_for_subscribers(2)
-            while engine._publisher._subscribers != 1:
-                await asyncio.sleep(0.005)
+                assert await would_wait_for_subscribers(engine, 3)
+            await until(lambda: would_wait_for_subscribers(engine, 2))
+            assert not await would_wait_for_subscribers(engine, 1)
+        await until(lambda: would_wait_for_subscribers(engine, 1))
 
 
 async def test_a_clear_is_announced_with_the_next_batch(model):
@@ -170,7 +184,8 @@ async def test_draining_lets_a_request_finish(model):
         engine.gate.clear()
         stream = await post(http, 1, stream=True)
         await stream.content.readline()
-        await metric(http, "vllm:num_requests_running")  # Leaves an idle connection, which must not hold the drain.
+        # This request leaves an idle connection open, which must not delay the drain.
+        await metric(http, "vllm:num_requests_running")
         stopping = asyncio.create_task(engine.stop(drain=True))
         await asyncio.sleep(0)
         with pytest.raises(aiohttp.ClientConnectionError):
@@ -184,7 +199,8 @@ async def test_the_next_turn_reuses_generated_blocks(model):
     async with serving(model) as (engine, http):
         messages = [{"role": "user", "content": sample_text(random.Random(0), 200)}]
         body = {"messages": messages, "max_tokens": 64, "tools": [{"function": {"name": "ping"}}]}
-        first, again = [await (await http.post("/v1/chat/completions", json=body)).json() for _ in range(2)]
+        first = await (await http.post("/v1/chat/completions", json=body)).json()
+        again = await (await http.post("/v1/chat/completions", json=body)).json()
         assert first["choices"] == again["choices"]
         assert 200 < first["usage"]["prompt_tokens"] < 350
         messages += [first["choices"][0]["message"], {"role": "user", "content": "Why?"}]

@@ -1,4 +1,4 @@
-"""The simulated engine against what a real vLLM did."""
+"""Compares the simulated engine with recordings of a real vLLM."""
 
 import base64
 import json
@@ -36,10 +36,13 @@ def renumbered(batches):
 )
 def test_cache_gives_the_recorded_hits_and_events(name, byte_hashes, count):
     config = EngineConfig(SMOL, adapters=("demo-lora",), block_size=32, byte_hashes=byte_hashes)
-    cache, ours, theirs = BlockCache(128, 32), [], []
+    cache = BlockCache(128, 32)
+    ours = []
+    theirs = []
 
     def step():
-        if events := cache.take_events():
+        events = cache.take_events()
+        if events:
             ours.append([to_wire(event, config) for event in events])
 
     for line in lines(name):
@@ -50,16 +53,19 @@ def test_cache_gives_the_recorded_hits_and_events(name, byte_hashes, count):
         elif "vllm_xargs" in line["body"]:
             break  # The rest of that capture uses request options that are not simulated.
         else:
-            body, output = line["body"], line["output_token_ids"]
-            prompt = line["prompt_token_ids"], None if body["model"] == SMOL else body["model"], body.get("cache_salt")
-            assert cache.peek(*prompt) == line["cached_tokens"], line["name"]
-            lease = cache.admit(*prompt, max_tokens=len(output))
-            assert lease.cached_tokens == line["cached_tokens"], line["name"]
+            body = line["body"]
+            prompt = line["prompt_token_ids"]
+            output = line["output_token_ids"]
+            adapter = None if body["model"] == SMOL else body["model"]
+            salt = body.get("cache_salt")
+            assert cache.peek(prompt, adapter, salt) == line["cached_tokens"], line["name"]
+            allocation = cache.admit(prompt, adapter, salt, max_tokens=len(output))
+            assert allocation.cached_tokens == line["cached_tokens"], line["name"]
             step()
             for token in output[:-1]:
-                cache.extend(lease, token)
+                cache.extend(allocation, token)
                 step()
-            cache.release(lease)
+            cache.release(allocation)
     assert len(ours) == count
     assert renumbered(ours) == renumbered(theirs)
 
@@ -88,12 +94,13 @@ async def test_prompts_give_the_recorded_ids(case):
     assert [item["token_ids"] for item in ([rendered] if chat else rendered)] == expected
 
 
+# The values of these fields vary from one response to the next, so only their types are compared.
 FREE_VALUES = {"id", "request_id", "created", "content", "text", "message", "permission"}
 OMITTED = {"system_fingerprint", "created_cache_tokens", "sampling_params", "output_mode", "stream", "priority"}
 
 
 def assert_agrees(ours, theirs, where):
-    """Ours has no field that vLLM lacks, and lacks only null ones and those in OMITTED."""
+    """Our response may have no field that vLLM's lacks. It may leave out only null fields and those in OMITTED."""
     if isinstance(theirs, dict):
         assert {key for key, value in theirs.items() if value is not None} - OMITTED <= set(ours) <= set(theirs), where
         for key, value in ours.items():
@@ -117,7 +124,9 @@ async def test_responses_agree_with_the_samples():
     config = EngineConfig(SMOL, block_size=32, num_blocks=128, max_model_len=3072)
     async with Engine(config) as engine, aiohttp.ClientSession(f"http://{engine.address}") as http:
         for sample in json.loads((DATA / "http-samples.json").read_text()):
-            request, expected, name = sample["request"], sample["response"], sample["name"]
+            name = sample["name"]
+            request = sample["request"]
+            expected = sample["response"]
             if request["path"].startswith(("/v1/messages", "/v1/responses", "/tokenizer_info")):
                 continue
             response = await http.request(request["method"], request["path"], json=request.get("body"))
