@@ -10,7 +10,7 @@ from benchmarks.publisher import Traffic
 from benchmarks.testbed import TOKENIZER, Chats
 from extproc.engines import gauges
 from extproc.index.decoding import decode
-from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.tokenization.files import load_tokenizer
 from extproc.types import Outcome, Request
 from tests.support import RECORDINGS
 from tests.support.fleets import Bench, ids
@@ -33,15 +33,15 @@ async def measure(make, work, scale: int) -> tuple[float, int]:
 
 
 async def main() -> None:
-    bench, chats, traffic = Bench(8, ChatTokenizer(TOKENIZER)), Chats(), Traffic(0)
+    bench, chats, traffic = Bench(8, load_tokenizer(TOKENIZER)), Chats(), Traffic(0)
 
     async def pick(body: bytes) -> None:
-        picked = await bench.picker.pick(Request(CHAT if b'"messages"' in body else COMPLETIONS, body))
+        picked = await bench.send(Request(CHAT if b'"messages"' in body else COMPLETIONS, body))
         picked.finish(Outcome.ABORTED)
         assert picked.route.token_source in ("local", "given")
 
     async def apply(payload: bytes) -> None:
-        bench.fleet.apply(bench.endpoints[0], decode(payload).events)
+        bench.caches.apply(bench.endpoints[0], decode(payload).events)
 
     async def scrape(page: str) -> None:
         gauges.parse(page)

@@ -10,6 +10,7 @@ from benchmarks.common import machine, resident_bytes, show
 from benchmarks.testbed import TOKENIZER, Chats
 from extproc.index.events import BlockStored
 from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.tokenization.files import load_tokenizer
 from extproc.types import Outcome, Request
 from tests.support.fleets import Bench
 from tests.support.rig import CHAT
@@ -20,19 +21,19 @@ BLOCKS_EACH, CHATS, SAMPLES = 10_000, 64, 2000
 async def filled(endpoints: int, model: ChatTokenizer, bodies: list[bytes]) -> Bench:
     """Every endpoint holds the chats' first message, and has four requests running. One holds the rest of each chat."""
     bench, rng = Bench(endpoints, model), np.random.default_rng(0)
-    prompts = [(await bench.picker.read(Request(CHAT, body))).prompt.sequences[0] for body in bodies]
+    prompts = [(await bench.picker.prepare(Request(CHAT, body))).prompt.sequences[0] for body in bodies]
 
     def store(endpoint, tokens) -> None:
         blocks = len(tokens) // 16
-        bench.fleet.apply(
+        bench.caches.apply(
             endpoint, [BlockStored(rng.integers(2**63, size=blocks).tolist(), None, tokens[: 16 * blocks], 16)]
         )
 
     for number, endpoint in enumerate(bench.endpoints):
-        bench.fleet.describe(endpoint, 16, BLOCKS_EACH)
+        bench.caches.set_size(endpoint, 16, BLOCKS_EACH)
         for tokens in (prompts[0][:1024], *prompts[number::endpoints]):
             store(endpoint, tokens)
-        while (room := BLOCKS_EACH - len(bench.fleet.index[endpoint])) > 0:
+        while (room := BLOCKS_EACH - len(bench.index[endpoint])) > 0:
             store(endpoint, tokens := rng.integers(10**5, size=16 * min(room, 2500), dtype=np.uint32))
         for _ in range(4):
             await bench.pick(tokens[:1024].tolist(), on=number)
@@ -40,23 +41,23 @@ async def filled(endpoints: int, model: ChatTokenizer, bodies: list[bytes]) -> B
 
 
 async def main() -> None:
-    model, chats = ChatTokenizer(TOKENIZER), Chats()
+    model, chats = load_tokenizer(TOKENIZER), Chats()
     first = chats.history(10_000)[0]
     histories = [[first, *chats.history(8192)[1:]] for _ in range(CHATS)]
     bodies = list(map(chats.turn, histories))
     small, before = await filled(8, model, bodies), resident_bytes()
     large = await filled(1000, model, bodies)
-    per_block = (resident_bytes() - before) / sum(len(large.fleet.index[each]) for each in large.endpoints)
+    per_block = (resident_bytes() - before) / sum(len(large.index[each]) for each in large.endpoints)
 
     samples = {small: [], large: []}
     for number in range(SAMPLES):
         history = histories[number % CHATS]
         for bench, into in samples.items():
             request, began = Request(CHAT, chats.turn(history)), time.perf_counter()
-            job = await bench.picker.read(request)
+            job = await bench.picker.prepare(request)
             read = time.perf_counter()
-            pick = bench.picker.place(job)
-            pick.finish(Outcome.ABORTED)
+            pick = bench.picker.schedule(job)
+            bench.picker.release(pick, Outcome.ABORTED)
             into.append((time.perf_counter() - began, time.perf_counter() - read, pick.route.cached_tokens))
     (*few, few_hits), (*many, hits) = (map(statistics.median, zip(*each, strict=True)) for each in samples.values())
     assert min(few_hits, hits) > 7000

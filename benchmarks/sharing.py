@@ -30,10 +30,10 @@ async def warm_start(rig: Rig, redis) -> list[list[object]]:
         await engine.subscribed()
         await engine.publish()
     await first.settled(*engines)
-    for endpoint in first.app.fleet.pool:
+    for endpoint in first.app.parts.pool:
         for _ in range(BLOCKS // ENDPOINTS // PROMPT_BLOCKS):
             hashes, tokens = rng.integers(2**63, size=PROMPT_BLOCKS), rng.integers(10**5, size=16 * PROMPT_BLOCKS)
-            first.app.fleet.apply(endpoint, [BlockStored(hashes.tolist(), None, tokens.astype(np.uint32), 16)])
+            first.app.parts.caches.apply(endpoint, [BlockStored(hashes.tolist(), None, tokens.astype(np.uint32), 16)])
             await asyncio.sleep(0)
     for engine in engines:
         await engine.publish()
@@ -56,14 +56,14 @@ async def warm_start(rig: Rig, redis) -> list[list[object]]:
 
 
 async def lag(rig: Rig, redis) -> list[list[object]]:
-    """From the moment that one process books a pick until another has it in its ledger, on their common clock."""
+    """From the moment that one process reserves a request until another counts it as load, on their common clock."""
     (engine,) = await rig.engines(1)
     here = await rig.picker([engine], **redis.settings)
     there = await serve(rig, f"--endpoint={spec(engine)}", env=redis.env, quiet=True)
-    await until(lambda: here.app.sharing.channel.bookings.peers)
-    channel, delays, front = here.app.sharing.channel, [], await rig.front(there)
-    previous = channel.on_news
-    channel.on_news = lambda news: (previous(news), delays.extend(time.time() - news.sent_at for _ in news.began))
+    await until(lambda: here.app.replicator.channel.listeners)
+    channel, delays, front = here.app.replicator.channel, [], await rig.front(there)
+    previous = channel.on_message
+    channel.on_message = lambda news: (previous(news), delays.extend(time.time() - news.sent_at for _ in news.began))
     for number in range(300):
         await front.send(COMPLETIONS, completion([number % 200 + 10] * 8192, max_tokens=1))
     quantiles = statistics.quantiles(delays, n=100)

@@ -9,7 +9,7 @@ import uvloop
 from benchmarks.common import machine, show
 from benchmarks.testbed import TOKENIZER, Way
 from extproc.index.decoding import MAX_BATCH_BLOCKS, MAX_BATCH_BYTES, MAX_BATCH_RUNS
-from extproc.prompts import limits
+from extproc.prompts.errors import MAX_JSON_VALUES, MAX_TOKENS
 from tests.support.command import serve
 from tests.support.fleets import payload, removed, stored
 from tests.support.rig import CHAT, COMPLETIONS, Rig, chat, completion
@@ -41,12 +41,12 @@ def pages() -> dict[str, str]:
 
 
 def bodies() -> dict[str, tuple[str, bytes]]:
-    arrays = [[]] * (limits.JSON_VALUES // 2 - 100)
+    arrays = [[]] * (MAX_JSON_VALUES // 2 - 100)
     return {
         name: (path, json.dumps(body, separators=(",", ":")).encode())
         for name, (path, body) in {
             "A body with a million empty arrays": (COMPLETIONS, completion("a", x=arrays)),
-            "2 million token ids": (COMPLETIONS, completion([7] * (limits.TOKENS - 100))),
+            "2 million token ids": (COMPLETIONS, completion([7] * (MAX_TOKENS - 100))),
             "A prompt of 60 MB": (COMPLETIONS, completion("a " * 30_000_000)),
             "A chat of 100,000 messages": (CHAT, chat(*["a"] * 100_000)),
         }.items()

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import aiohttp
 
 from benchmarks.common import cpu_seconds, real_text, start
-from extproc.prompts.tokenizer import ChatTokenizer
+from extproc.tokenization.files import load_tokenizer
 from tests.support import ROOT, free_port, until
 from tests.support.command import serve
 from tests.support.rig import CHAT, DUPLEX, MODEL, Client, Reply, Rig, chat
@@ -47,7 +47,7 @@ class Chats:
         text, self.rng = real_text(), random.Random(0)
         self._paragraphs = [each for each in text.split("\n\n") if len(each) < 2000]
         sample = "\n\n".join(self.rng.sample(self._paragraphs, 2000))
-        self._characters_a_token = len(sample) / len(ChatTokenizer(TOKENIZER).encoder.encode(sample))
+        self._characters_a_token = len(sample) / len(load_tokenizer(TOKENIZER).encoder.encode(sample))
 
     def history(self, tokens: int) -> list[str]:
         """Ten messages that no router has seen, since their paragraphs come in a new order."""

@@ -1,71 +1,100 @@
-"""Builds the parts from the settings, starts them in order, and drains them."""
+"""Builds a replica from its settings, starts its parts in order, and drains it on a signal.
+
+This is the only module that knows every package. It hands each class the parts that the class uses.
+"""
 
 import asyncio
 import contextlib
 import functools
-import math
+import gc
 import secrets
+import signal
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import structlog
 
-from extproc.diagnostics import doctor
 from extproc.diagnostics.admin import Admin
+from extproc.diagnostics.doctor import Doctor, report
+from extproc.diagnostics.explain import Explainer
+from extproc.diagnostics.probe import EngineProbe
 from extproc.diagnostics.selfcheck import SelfCheck
 from extproc.diagnostics.state import State
 from extproc.discovery.static import StaticPool
+from extproc.engines.client import EngineClient
 from extproc.engines.manager import EngineManager
-from extproc.fleet import Fleet
+from extproc.engines.recorder import EngineRecorder
+from extproc.gateway import tls
 from extproc.gateway.envoy_config import picking_config
-from extproc.gateway.proxy import Envoy, reachable
+from extproc.gateway.proxy import Envoy, find_envoy, reachable
 from extproc.gateway.server import Gateway
-from extproc.index.prefix_index import Index
-from extproc.picker import Picker
+from extproc.picker import build_picker
 from extproc.prompts.errors import LoadError
 from extproc.prompts.template import ChatTemplate
-from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.settings import Settings, SettingsError, read_file
-from extproc.telemetry.checks import Checks
+from extproc.telemetry.checks import Checks, Finding
 from extproc.telemetry.metrics import Metrics
-from extproc.telemetry.tasks import eventually, keep_running
+from extproc.telemetry.tasks import keep_running
 from extproc.telemetry.traces import Traces
+from extproc.tokenization.files import load_tokenizer
 from extproc.tokenization.loader import TokenizerLoader
+from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.service import TokenizerService
 from extproc.tokenization.sources import TokenizerState
-from extproc.types import EndpointSpec
+from extproc.types import Endpoint, EndpointSpec, Prompt, Request
 
 if TYPE_CHECKING:
-    from extproc.replication.replicator import Sharing
+    from extproc.replication.replicator import Replicator
 
 log = structlog.get_logger()
-_MAINTAIN_SECONDS = 1.0
+
+_MAINTENANCE_SECONDS = 1.0
 _DRAIN_DELAY_SECONDS = 5.0
-_SNAPSHOT_PATIENCE = 4.0
-_LIST_PATIENCE = 30.0
+_SNAPSHOT_WAIT_SECONDS = 4.0
+# The doctor waits this long for discovery, for an engine to name its model, and for that model's tokenizer.
+_DISCOVERY_WAIT_SECONDS = 30.0
+_MODEL_WAIT_SECONDS = 4.0
+_TOKENIZER_WAIT_SECONDS = 120.0
+# At Python's default of 700, one pass over a few hundred streams sets off garbage collections that free nothing.
+_GC_THRESHOLD = 10_000
 
 
 class App:
-    """A running picker, as an async context manager."""
+    """A running replica, as an async context manager.
 
-    def __init__(self, settings: Settings, only_watching: bool = False) -> None:
-        """One that only watches follows the pool, and opens no port and writes to neither Redis nor Kubernetes."""
+    With `dry_run`, as for `kvpick doctor`, it connects to the pool but opens no port, and writes to neither Redis nor
+    Kubernetes.
+    """
+
+    def __init__(self, settings: Settings, dry_run: bool = False) -> None:
         settings.validate()
-        self.settings, self._only_watching, self._pool = settings, only_watching, "-"
-        self.metrics, self.checks = Metrics(), Checks()
+        self.settings = settings
+        self._dry_run = dry_run
+        self.metrics = Metrics()
+        self.checks = Checks()
         secret = settings.index_secret.encode() if settings.index_secret else secrets.token_bytes(32)
-        self.fleet = Fleet(Index(secret, time.monotonic, settings.max_index_memory), time.monotonic)
-        self.fleet.policies.objectives = dict(settings.objective)
+        self.parts = build_picker(settings, secret, self._tokenize, self.metrics)
         self.envoy: Envoy | None = None
-        self._local = TokenizerState()
-        self.sharing: Sharing | None = None
-        self._ready = self._draining = False
+        self.replicator: Replicator | None = None
+        self._pool_id = "-"  # In Kubernetes this is the InferencePool's namespace and name.
+        self._tokenizer_state = TokenizerState()
+        self._pool_known = asyncio.Event()  # It is set once discovery has given a list of endpoints, even an empty one.
+        self._discovery_tried = asyncio.Event()
+        self._ready = False
+        self._draining = False
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         try:
-            await self._start()
+            self._connect_engines()
+            await self._start_tokenization()
+            self._keep_running(lambda: self.parts.flow_control.run(self.parts.picker.schedule), "flow-control")
+            self._build_state()
+            await self._start_discovery()
+            self._build_doctor()
+            if not self._dry_run:
+                await self._start_servers()
         except BaseException:
             await self._stack.aclose()
             raise
@@ -75,38 +104,150 @@ class App:
         await self._stack.aclose()
 
     async def drain(self) -> None:
-        """Fail readiness, go on serving until the gateway has heard of that, then let running requests end."""
+        """Fail readiness, go on serving until the gateway has heard of that, and then let running requests end."""
         self._draining = True
         await self._set_ready(False)
         delay = self.settings.drain_delay
-        await asyncio.sleep(_DRAIN_DELAY_SECONDS * bool(self.settings.pool_name) if delay is None else delay)
-        self.picker.admission.closed = True
+        if delay is None:
+            delay = _DRAIN_DELAY_SECONDS if self.settings.pool_name else 0
+        await asyncio.sleep(delay)
+        self.parts.flow_control.drain()
         await self.gateway.drain(self.settings.drain_timeout)
-        if self.sharing:
-            await self.sharing.part()
+        if self.replicator:
+            await self.replicator.drain()
 
-    async def examine(self) -> dict[str, Any]:
-        await eventually(lambda: any(check.name == "membership" for check in self.checks.all()), _LIST_PATIENCE)
-        return await doctor.examine(self.settings, self._pool, self.fleet, self._engines, self._local, self.checks)
+    def _connect_engines(self) -> None:
+        parts = self.parts
+        self._client = EngineClient(self.settings.engine_api_key_file)
+        self._stack.push_async_callback(self._client.close)
+        self._recorder = EngineRecorder(
+            parts.pool, parts.caches, parts.tracker, parts.capacity, parts.outliers, parts.adapters, self.metrics
+        )
+        self._engines = EngineManager(
+            self.settings, parts.pool, parts.caches, self._client, self._recorder, self.metrics, self.checks
+        )
+        self._stack.callback(self._engines.close)
+        parts.pool.on_join.append(self._endpoint_joined)
+        parts.pool.on_leave.append(self._endpoint_left)
 
-    async def _start(self) -> None:
-        settings, stack = self.settings, self._stack
+    async def _start_tokenization(self) -> None:
+        settings = self.settings
+        state = self._tokenizer_state
+        template = read_file("--chat-template", settings.chat_template) if settings.chat_template else None
+        load = functools.partial(load_tokenizer, chat_template=template, template_kwargs=settings.chat_template_kwargs)
+        try:
+            if template is not None:
+                ChatTemplate(template)  # A mistake in it should stop start-up, even if the tokenizer is loaded later.
+            if settings.tokenizer:
+                state.tokenizer = await asyncio.to_thread(load, settings.tokenizer)
+            else:
+                self._keep_running(TokenizerLoader(self.parts.pool, state, load, self.checks).run, "tokenizer")
+        except LoadError as error:
+            raise SettingsError(f"cannot use --tokenizer or --chat-template: {error}") from error
+        self.checks.report("tokenizer", None)
+        remote = RemoteTokenizer(self.parts.pool, self.parts.outliers, self._client)
+        self._tokenizers = TokenizerService(state, remote, self.metrics, self.checks)
+        self._stack.callback(self._tokenizers.close)
+        if self._tokenizers.verifier:
+            self._keep_running(self._tokenizers.verifier.run, "verifier")
+
+    def _build_state(self) -> None:
+        parts = self.parts
+        self.state = State(
+            pool=parts.pool,
+            index=parts.index,
+            tracker=parts.tracker,
+            capacity=parts.capacity,
+            saturation=parts.saturation,
+            queue=parts.flow_control.queue,
+            checks=self.checks,
+            metrics=self.metrics,
+            ready=lambda: self._ready,
+            sequence=self._engines.sequence,
+            replicas=lambda: 1,
+        )
+
+    async def _start_discovery(self) -> None:
+        """Replication starts before the first endpoint joins, so that each one can load its snapshot."""
+        settings = self.settings
+        if not settings.pool_name:
+            self._start_replication()
+            static = StaticPool(settings, self.checks, self._set_endpoints)
+            await static.start()
+            self._discovery_tried.set()
+            self._keep_running(static.run, "discovery")
+            return
+
+        # The Kubernetes libraries take seconds to import, so they are imported only when needed.
+        from extproc.discovery.operator import Operator
+        from extproc.discovery.status import StatusWriter
+
+        operator = Operator(settings, self.checks, self.parts.policies, self._set_endpoints)
+        self._pool_id = f"{operator.api.namespace}/{settings.pool_name}"
+        self._discovery_tried = operator.tried
+        self._start_replication()
+        self._keep_running(operator.run, "discovery")
+        if settings.prefix_index:
+            writer = StatusWriter(operator.api, settings.prefix_index, self.state.json, self.checks)
+            if self._dry_run:
+                await writer.step(dry_run=True)
+            else:
+                self._keep_running(writer.run, "status")
+
+    def _start_replication(self) -> None:
+        if not self.settings.redis_url or self._dry_run:
+            return
+
+        # The Redis library is slow to import too.
+        from extproc.replication.channel import Channel
+        from extproc.replication.client import RedisClient
+        from extproc.replication.load import SharedLoad
+        from extproc.replication.replicator import Replicator
+        from extproc.replication.snapshots import SnapshotSync
+        from extproc.replication.store import SnapshotStore
+
+        parts = self.parts
+        name = secrets.token_hex(8)
+        client = RedisClient(self.settings, self._pool_id)
+        load = SharedLoad(name, parts.pool, parts.index, parts.tracker, parts.sessions, parts.peers, time.monotonic)
+        channel = Channel(client, load, self.metrics, self.checks)
+        snapshots = SnapshotSync(
+            store=SnapshotStore(client, self.metrics),
+            channel=channel,
+            subscribers=self._engines,
+            pool=parts.pool,
+            index=parts.index,
+            caches=parts.caches,
+            sessions=parts.sessions,
+            metrics=self.metrics,
+            checks=self.checks,
+        )
+        self.replicator = Replicator(client, channel, snapshots, parts.pool, parts.tracker)
+        self._stack.push_async_callback(self.replicator.close)
+        self._engines.snapshots = snapshots
+        self.state.replicas = lambda: 1 + len(load.peers)
+
+    def _build_doctor(self) -> None:
+        parts = self.parts
+        self.doctor = Doctor(
+            settings=self.settings,
+            pool_id=self._pool_id,
+            pool=parts.pool,
+            probe=EngineProbe(self.settings, parts.pool, parts.index, self._engines, self._client, self._recorder),
+            tokenizers=self._tokenizer_state,
+            remote_tokenizer_on=functools.partial(RemoteTokenizer, parts.pool, parts.outliers, self._client),
+            checks=self.checks,
+            wait_for_start=self._wait_for_start,
+        )
+
+    async def _start_servers(self) -> None:
+        settings = self.settings
+        parts = self.parts
         traces = Traces() if settings.tracing else None
         if traces:
-            stack.push_async_callback(asyncio.to_thread, traces.close)
-        self._engines = EngineManager(settings, self.fleet, self.metrics, self.checks)
-        stack.push_async_callback(self._engines.close)
-        picker = self.picker = Picker(settings, self.fleet, await self._read_prompts(), self.metrics)
-        self._keep_running(picker.holding.run, "admission")
-        self.state = State(self.fleet, picker, self.checks, self.metrics, lambda: self._ready, self._engines.sequence)
-        await self._follow_pool()
-        if not self._only_watching:
-            await self._listen(traces)
-
-    async def _listen(self, traces: Traces | None) -> None:
-        settings, stack, picker = self.settings, self._stack, self.picker
-        self.gateway = Gateway(settings, picker, self.metrics, self.checks, traces)
-        stack.push_async_callback(self.gateway.stop)
+            self._stack.push_async_callback(asyncio.to_thread, traces.close)
+        self.gateway = Gateway(settings, parts.picker, self.metrics, self.checks, traces)
+        self._stack.push_async_callback(self.gateway.stop)
         await self.gateway.start()
 
         if settings.proxy_port:
@@ -114,99 +255,121 @@ class App:
             pickers = [(reachable(host), self.gateway.port)]
             self.envoy = Envoy(picking_config(host, settings.proxy_port, pickers, settings.secure_serving))
             await self.envoy.start()
-            stack.push_async_callback(self.envoy.stop)
+            self._stack.push_async_callback(self.envoy.stop)
 
-        self.admin = Admin(settings, picker, self.state, self.metrics, self.examine)
-        stack.push_async_callback(self.admin.stop)
+        explainer = Explainer(parts.picker, parts.pool, parts.caches, parts.tracker)
+        self.admin = Admin(settings, self.state, explainer, self.doctor, self.metrics)
+        self._stack.push_async_callback(self.admin.stop)
         await self.admin.start()
         self._keep_running(self._maintain, "maintenance")
-        stack.callback(asyncio.create_task(self._become_ready()).cancel)
-        await asyncio.sleep(0)
+        self._stack.callback(asyncio.create_task(self._become_ready()).cancel)
+        await asyncio.sleep(0)  # If there is nothing to wait for, this lets us be ready before start-up returns.
 
-    async def _follow_pool(self) -> None:
-        # The Kubernetes and Redis libraries take seconds to load, so they are imported only when needed.
-        settings = self.settings
-        if not settings.pool_name:
-            self._share()
-            static = StaticPool(settings, self.checks, self._set_members)
-            await static.start()
-            self._keep_running(static.run, "membership")
-            return
-        from extproc.discovery.operator import Operator
-        from extproc.discovery.status import StatusWriter
+    async def _tokenize(self, request: Request) -> Prompt:
+        """Remote tokenizing needs the picker's pool, so the tokenizers are built after the picker that calls them."""
+        return await self._tokenizers.tokenize(request)
 
-        operator = Operator(settings, self.checks, self.fleet.policies, self._set_members)
-        self._pool = f"{operator.api.namespace}/{settings.pool_name}"
-        self._share()
-        self._keep_running(operator.run, "membership")
-        if settings.prefix_index:
-            writer = StatusWriter(operator.api, settings.prefix_index, self.state.json, self.checks)
-            if self._only_watching:
-                await writer.step(rehearse=True)
-            else:
-                self._keep_running(writer.run, "status")
+    def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
+        self.parts.pool.update(specs)
+        self._pool_known.set()
 
-    def _share(self) -> None:
-        if self.settings.redis_url and not self._only_watching:
-            from extproc.replication.replicator import Sharing
+    def _endpoint_joined(self, endpoint: Endpoint) -> None:
+        self._engines.add(endpoint)
+        log.info("endpoint joined", endpoint=endpoint.address)
 
-            self.sharing = sharing = Sharing(
-                self.settings, self._pool, self.fleet, self._engines, self.metrics, self.checks
-            )
-            self._stack.push_async_callback(sharing.close)
-            self._engines.snapshots = sharing.snapshots
-            self.state.replicas = lambda: 1 + len(sharing.channel.bookings.peers)
-
-    async def _read_prompts(self) -> TokenizerService:
-        settings, local = self.settings, self._local
-        template = read_file("--chat-template", settings.chat_template) if settings.chat_template else None
-        load = functools.partial(ChatTokenizer, chat_template=template, template_kwargs=settings.chat_template_kwargs)
-        try:
-            if template is not None:
-                ChatTemplate(template)
-            if settings.tokenizer:
-                local.model = await asyncio.to_thread(load, settings.tokenizer)
-            else:
-                self._keep_running(TokenizerLoader(self.fleet, local, load, self.checks).run, "model")
-        except LoadError as error:
-            raise SettingsError(f"cannot use --tokenizer or --chat-template: {error}") from error
-        self.checks.report("tokenizer", None)
-        prompts = TokenizerService(local, self._engines.renderer, self.metrics, self.checks)
-        self._stack.callback(prompts.close)
-        if prompts.audit:
-            self._keep_running(prompts.audit.run, "audit")
-        return prompts
-
-    def _set_members(self, members: list[EndpointSpec]) -> None:
-        left, joined = self.fleet.update(members)
-        for endpoint in left:
-            self._engines.remove(endpoint)
-            self.checks.forget(endpoint.address)
-            log.info("endpoint left", endpoint=endpoint.address)
-        for endpoint in joined:
-            self._engines.add(endpoint)
-            log.info("endpoint joined", endpoint=endpoint.address)
+    def _endpoint_left(self, endpoint: Endpoint) -> None:
+        self._engines.remove(endpoint)
+        self.checks.forget(endpoint.address)
+        log.info("endpoint left", endpoint=endpoint.address)
 
     def _keep_running(self, loop: Callable[[], Awaitable[None]], name: str) -> None:
         self._stack.callback(keep_running(loop, name).cancel)
 
     async def _maintain(self) -> None:
-        selfcheck, lag = SelfCheck(self.fleet, self.metrics, self.checks), 0.0
+        parts = self.parts
+        selfcheck = SelfCheck(
+            parts.pool, parts.index, parts.tracker, parts.outliers, self.metrics, self.checks, time.monotonic
+        )
+        lag = 0.0
         while True:
-            self.fleet.maintain()
-            self._engines.maintain()
-            self._local.context = self.fleet.context
+            parts.maintain()
+            self._client.reload_api_key()
+            self._tokenizer_state.context = parts.pool.max_context
             selfcheck.run(lag)
-            due = time.monotonic() + _MAINTAIN_SECONDS
-            await asyncio.sleep(_MAINTAIN_SECONDS)
+            due = time.monotonic() + _MAINTENANCE_SECONDS
+            await asyncio.sleep(_MAINTENANCE_SECONDS)
             lag = time.monotonic() - due
 
     async def _become_ready(self) -> None:
-        """Once ready, always ready until the drain: trouble later on is for the checks, and must not stop traffic."""
-        await eventually(lambda: self.fleet.pool.known, math.inf)
-        await eventually(lambda: self._engines.loaded, _SNAPSHOT_PATIENCE)
+        """A replica stays ready until it drains. Later trouble fails a check, and must not stop traffic."""
+        await self._pool_known.wait()
+        await _at_most(_SNAPSHOT_WAIT_SECONDS, self._engines.wait_until_loaded())
         await self._set_ready(not self._draining)
 
     async def _set_ready(self, ready: bool) -> None:
         self._ready = ready
-        await self.gateway.health.set_ready(ready)
+        await self.gateway.set_ready(ready)
+
+    async def _wait_for_start(self) -> None:
+        await _at_most(_DISCOVERY_WAIT_SECONDS, self._discovery_tried.wait())
+        if self.settings.tokenizer or not len(self.parts.pool):
+            return
+        if await _at_most(_MODEL_WAIT_SECONDS, self._recorder.model_named.wait()):
+            await _at_most(_TOKENIZER_WAIT_SECONDS, self._tokenizer_state.settled.wait())
+
+
+async def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT, and then drain. A second signal ends the drain."""
+    async with App(settings) as app:
+        signals: asyncio.Queue[None] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        gc.freeze()  # What was loaded at start-up never becomes garbage, so collections need not visit it.
+        gc.set_threshold(_GC_THRESHOLD)
+        log.info(
+            "serving",
+            grpc_port=app.gateway.port,
+            grpc_health_port=app.gateway.health_port,
+            metrics_port=app.admin.metrics_port,
+            admin_port=app.admin.port,
+            proxy_port=settings.proxy_port,
+        )
+        await _first(signals.get(), *([app.envoy.process.wait()] if app.envoy else []))
+        if app.envoy and app.envoy.process.returncode is not None:
+            raise SettingsError(f"Envoy exited with status {app.envoy.process.returncode}")
+        log.info("draining")
+        await _first(app.drain(), signals.get())
+
+
+async def diagnose(settings: Settings) -> dict[str, Any]:
+    """Run the doctor on a set-up that no picker need be serving yet."""
+    try:
+        if settings.secure_serving:
+            tls.credentials(settings.cert_path, Checks())
+        if settings.proxy_port:
+            find_envoy()
+        if settings.tracing:
+            Traces().close()
+        async with App(settings, dry_run=True) as app:
+            return await app.doctor.run()
+    except SettingsError as error:
+        return report([(Finding("settings", "failure", str(error)), "")])
+
+
+async def _at_most(seconds: float, wait: Awaitable[object]) -> bool:
+    """Returns whether the wait ended in time."""
+    try:
+        async with asyncio.timeout(seconds):
+            await wait
+    except TimeoutError:
+        return False
+    return True
+
+
+async def _first(*waits: Awaitable[object]) -> None:
+    """Wait for the first of these to end, and cancel the others."""
+    done, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    for task in done:
+        task.result()

@@ -56,21 +56,23 @@ def _guess_path(body: Mapping[str, Any]) -> str:
 
 
 class PrefixIndex:
-    """Which endpoint holds how much of a prompt, from the KV events that you feed it. For one thread at a time."""
+    """Tells how much of a prompt each endpoint holds, from the KV events that you feed it. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._index = Index(secrets.token_bytes(32), time.monotonic)
-        self._pool = Pool()
+        self._pool = Pool(time.monotonic)
+        self._pool.on_join.append(self._index.add)
+        self._pool.on_leave.append(self._index.remove)
 
     def apply(self, endpoint: str, payload: bytes) -> None:
-        """Take the last frame of an event message; give an endpoint's in order.
+        """Take the last frame of an engine's event message. Each endpoint's messages must come in order.
 
         Raises ValueError if some of it cannot be decoded, after applying the rest.
         """
-        members = [each.spec for each in self._pool]
-        if (member := EndpointSpec(endpoint, 0)) not in members:
-            self._index.add(self._pool.update([*members, member])[1][0])
-        known, batch = next(each for each in self._pool if each.spec == member), decode(payload)
+        spec = EndpointSpec(endpoint, 0)
+        self._pool.update([*(each.spec for each in self._pool), spec])
+        known = next(each for each in self._pool if each.spec == spec)
+        batch = decode(payload)
         self._index[known].apply(batch.events)
         self._index.changed(known)
         if batch.errors:
@@ -78,13 +80,12 @@ class PrefixIndex:
 
     def remove(self, endpoint: str) -> None:
         """Forget an endpoint, as when it leaves or its engine restarts."""
-        for gone in self._pool.update([each.spec for each in self._pool if each.spec.host != endpoint])[0]:
-            self._index.remove(gone)
+        self._pool.update([each.spec for each in self._pool if each.spec.host != endpoint])
 
     def score(self, token_ids: Sequence[int], *, adapter: str | None = None, salt: str | None = None) -> dict[str, int]:
         """The `cached_tokens` that each endpoint would report. Raises TokenizeError if these are not token ids."""
         with apis.well_formed():
             sequences = [as_ids(list(token_ids))] if len(token_ids) else []
-        keys = self._index.keys(Prompt("given", sequences, len(token_ids), salt=salt), adapter)
+        keys = self._index.request_keys(Prompt("given", sequences, len(token_ids), salt=salt), adapter)
         cached = self._index.overlap(keys).cached.sum(axis=0)
         return {each.spec.host: int(cached[each.slot]) for each in self._pool}

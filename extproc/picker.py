@@ -1,75 +1,241 @@
-"""One request, top to bottom: tokens, keys, overlap, choice, booking."""
+"""A request's whole way through the picker. Start reading here.
 
+The gateway calls `pick`, which rewrites and tokenizes the request. `schedule` then filters the endpoints, looks the
+prompt up, scores the candidates, asks flow control to admit the request, and reserves its load. If it is not admitted,
+it waits in the queue, which calls `schedule` again. The gateway reports the response to `observe`, and calls `release`
+when the request is over.
+
+`build_picker`, at the end of this file, builds the parts of one pool.
+"""
+
+import random
 import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
-from extproc.fleet import Fleet
-from extproc.holding import Holding
-from extproc.placement import Placement
-from extproc.prompts.apis import find_api
-from extproc.prompts.rename import rename
-from extproc.scheduling import policies
-from extproc.scheduling.flow_control import FlowControl
-from extproc.scheduling.request import TokenizedRequest
-from extproc.scheduling.reservations import Pick
+import structlog
+
+from extproc.index.prefix_index import Index
+from extproc.load.caches import CacheView
+from extproc.load.capacity import Capacity
+from extproc.load.outliers import OutlierDetector
+from extproc.load.tracker import LoadTracker
+from extproc.scheduling.cost import LoadedAdapters, Scorer
+from extproc.scheduling.filters import Filters, RuledOut
+from extproc.scheduling.flow_control import Attempt, FlowControl, PeerQueues
+from extproc.scheduling.policies import Policies, tenant
+from extproc.scheduling.pool import Pool
+from extproc.scheduling.request import Choice, TokenizedRequest
+from extproc.scheduling.reservations import Reservations
+from extproc.scheduling.saturation import SaturationDetector
+from extproc.scheduling.sessions import Sessions
 from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.service import TokenizerService
-from extproc.types import Prompt, RefusedError, Request
+from extproc.types import Clock, Outcome, Overlap, Prompt, Request, RequestKeys, Reservation, ResponseEvent
+
+log = structlog.get_logger()
+
+# This is `TokenizerService.tokenize`. It never raises: at worst it gives an estimated length and no token ids.
+Tokenize = Callable[[Request], Awaitable[Prompt]]
 
 
+@dataclass(eq=False)
 class Picker:
-    def __init__(self, settings: Settings, fleet: Fleet, prompts: TokenizerService, metrics: Metrics) -> None:
-        self._settings, self._fleet, self._prompts, self._metrics = settings, fleet, prompts, metrics
-        self.placement = Placement(fleet, metrics, settings.prefill_min_tokens)
-        self.admission = FlowControl(settings, self.placement, metrics)
-        self.holding = Holding(self.admission)
+    """Decides which endpoint of one pool gets each request."""
 
-    async def pick(self, request: Request) -> Pick:
-        """Raises RefusedError when the request must not be sent anywhere."""
-        job = await self.read(request)  # Tokens and keys. At worst, a length and no keys.
-        return self.place(job) or await self.holding.wait(job)
+    _settings: Settings
+    _tokenize: Tokenize
+    _policies: Policies
+    _pool: Pool
+    _index: Index
+    _filters: Filters
+    _caches: CacheView
+    _scorer: Scorer
+    _sessions: Sessions
+    _flow_control: FlowControl
+    _reservations: Reservations
+    _metrics: Metrics
 
-    def place(self, job: TokenizedRequest) -> Pick | None:
-        """None if it must wait. No await: the next request must see this booking, or a burst lands on one endpoint."""
-        with self._metrics.choosing.time():
-            choice = self.placement.choose(job)  # Eligible endpoints, their overlap with the keys, the cheapest.
-            return self.admission.book(choice) if self.admission.admits(choice, job) else None
+    async def pick(self, http: Request) -> Reservation:
+        """Route a request. Raises RefusedError if it must get 429 or 503 instead."""
+        request = await self.prepare(http)
+        with self._metrics.schedule_seconds.time():
+            reservation = self.schedule(request)
+        return reservation or await self._flow_control.wait(request)
 
-    async def read(self, request: Request) -> TokenizedRequest:
+    async def prepare(self, http: Request) -> TokenizedRequest:
+        """Rewrite the model, and tokenize. The time that this takes is deducted from the request's timeout."""
         began = time.perf_counter()
-        if self._fleet.policies.may_rewrite(request.headers):
-            self._rewrite(request)
-        job = self.job(request, await self._prompts.read(request))
+        self._policies.rewrite_model(http, self._session(http))
+        prompt = await self._tokenize(http)
+        request = self.with_prompt(http, prompt)
         spent = time.perf_counter() - began
-        if request.timeout is not None:
-            request.timeout -= spent
-        if not request.dry_run:
-            self._metrics.reading.observe(spent)
-        return job
+        if http.timeout is not None:
+            http.timeout -= spent
+        if not http.dry_run:
+            self._metrics.tokenize_seconds.observe(spent)
+        return request
 
-    def job(self, request: Request, prompt: Prompt) -> TokenizedRequest:
-        fleet, adapter, session = self._fleet, self._fleet.adapter(prompt.model), self._session(request)
+    def schedule(self, request: TokenizedRequest, attempt: Attempt | None = None) -> Reservation | None:
+        """Returns None if the request must wait. The queue passes `attempt` when it tries a request again.
+
+        This never awaits. The next request must see this reservation, or a whole burst would go to one endpoint.
+        """
+        choice = self.choose(request, attempt.queued.overlap if attempt else None)
+        if not self._flow_control.admits(choice, request, attempt):
+            return None
+        return self._reservations.reserve(choice)
+
+    def choose(
+        self, request: TokenizedRequest, overlap: Overlap | None = None, ruled_out: RuledOut | None = None
+    ) -> Choice | None:
+        """Where the request would go, or None if no endpoint may take it. /explain stops after this step."""
+        candidates = self._filters.destinations(request, ruled_out)
+        if not len(candidates):
+            return None
+        try:
+            overlap = overlap or self._caches.overlap(request.keys)
+            choice = self._scorer.cheapest(request, overlap, candidates)
+        except Exception:
+            self._fall_back_to_load(request)
+            choice = self._scorer.cheapest(request, self._caches.overlap(request.keys), candidates)
+        self._sessions.override(choice, ruled_out)
+        choice.prefill = self._choose_prefiller(choice)
+        return choice
+
+    def observe(self, reservation: Reservation, event: ResponseEvent) -> None:
+        """Take the response's status, its first token or its usage."""
+        self._reservations.observe(reservation, event)
+
+    def release(self, reservation: Reservation, outcome: Outcome) -> None:
+        """End a reservation. The gateway calls this however the stream ends."""
+        self._reservations.release(reservation, outcome)
+
+    def with_prompt(self, http: Request, prompt: Prompt) -> TokenizedRequest:
+        """Join a request to its token ids. A simulation, which has the ids already, calls this and not `prepare`."""
+        adapter = self._adapter(prompt.model)
+        session = self._session(http)
         return TokenizedRequest(
-            request,
+            http,
             prompt,
-            fleet.index.keys(prompt, adapter),
-            adapter,
-            fleet.index.digest(session) if session else None,
-            fleet.policies.priority(request.headers),
-            policies.tenant(request.headers),
+            keys=self._index.request_keys(prompt, adapter),
+            adapter=adapter,
+            session=self._index.session_digest(session) if session else None,
+            priority=self._policies.priority(http.headers),
+            tenant=tenant(http.headers),
         )
 
-    def _rewrite(self, request: Request) -> None:
-        def new_name(model: str) -> str:
-            return self._fleet.policies.rewritten(model, request.headers, self._session(request))
+    def _choose_prefiller(self, decode: Choice) -> Choice | None:
+        """With prefill/decode disaggregation, a long enough uncached prompt is computed on another endpoint."""
+        request = decode.request
+        if not decode.endpoint.spec.role or not request.keys.sequences:
+            return None
+        if decode.uncached < self._settings.prefill_min_tokens:
+            return None
+        candidates = self._filters.prefillers(request)
+        if not len(candidates):
+            return None
+        choice = self._scorer.cheapest(request, decode.overlap, candidates)
+        return None if choice.endpoint is decode.endpoint else choice
 
-        try:
-            request.body = rename(request.body, new_name)
-        except LookupError:
-            if request.skip_reason and find_api(request.path):
-                # Its model is still to come, and the engines may not know it by the client's name.
-                message = "The body came too slowly, or the picker is short of memory, to rewrite its model."
-                raise RefusedError(503, "rejected-unread", message, retry_after=1) from None
+    def _fall_back_to_load(self, request: TokenizedRequest) -> None:
+        """An error of ours must not fail the request, so its token ids are dropped and it is routed on load alone."""
+        log.exception("scoring failed; routing on load")
+        self._metrics.fallbacks.labels("error").inc()
+        length = request.prompt.length
+        request.prompt = Prompt("none", (), length, request.prompt.model, exact=False)
+        request.keys = RequestKeys(b"", (), length, exact=False, reads_cache=True)
 
-    def _session(self, request: Request) -> str | None:
-        return request.headers.get(self._settings.session_header.lower()) if self._settings.session_header else None
+    def _adapter(self, model: str | None) -> str | None:
+        """The LoRA adapter that a request's `model` names, or None for the base model under any of its names."""
+        if not model or model in self._pool.base_models:
+            return None
+        # If no engine has listed its models, only KV events can tell an adapter from another name of the base model.
+        return model if self._pool.base_models or self._index.has_adapter(model) else None
+
+    def _session(self, http: Request) -> str | None:
+        header = self._settings.session_header
+        return http.headers.get(header.lower()) if header else None
+
+
+@dataclass(frozen=True, slots=True)
+class PoolParts:
+    """What `build_picker` made. Its caller hands single parts to the classes that use them, and never this record."""
+
+    picker: Picker
+    pool: Pool
+    policies: Policies
+    index: Index
+    tracker: LoadTracker
+    capacity: Capacity
+    caches: CacheView
+    outliers: OutlierDetector
+    adapters: LoadedAdapters
+    sessions: Sessions
+    saturation: SaturationDetector
+    peers: PeerQueues
+    flow_control: FlowControl
+
+    def maintain(self) -> None:
+        """Expire old state. Call this about once a second."""
+        self.tracker.expire()
+        self.index.maintain()
+        self.capacity.expire()
+
+
+def build_picker(
+    settings: Settings,
+    secret: bytes,
+    tokenize: Tokenize,
+    metrics: Metrics,
+    clock: Clock = time.monotonic,
+    wall_clock: Clock = time.time,
+    rng: random.Random | None = None,
+) -> PoolParts:
+    """Build one pool's picker. No part does I/O, so with its own clocks a simulation runs this code in virtual time."""
+    pool = Pool(clock)
+    policies = Policies(dict(settings.objective))
+    index = Index(secret, clock, settings.max_index_memory)
+    tracker = LoadTracker(index, clock)
+    capacity = Capacity(tracker, clock)
+    caches = CacheView(index, tracker, capacity)
+    outliers = OutlierDetector(clock)
+    adapters = LoadedAdapters()
+    sessions = Sessions()
+    filters = Filters(pool, outliers)
+    scorer = Scorer(pool, index, capacity, adapters, rng or random.Random())
+    saturation = SaturationDetector(pool, tracker, capacity)
+    peers = PeerQueues(wall_clock)
+    reservations = Reservations(settings, pool, caches, tracker, scorer, sessions, adapters, outliers, metrics)
+    flow_control = FlowControl(settings, pool, tracker, saturation, reservations, peers, metrics, clock)
+    picker = Picker(
+        settings,
+        tokenize,
+        policies,
+        pool,
+        index,
+        filters,
+        caches,
+        scorer,
+        sessions,
+        flow_control,
+        reservations,
+        metrics,
+    )
+    pool.on_join += [index.add, tracker.add, capacity.add, scorer.add]
+    pool.on_leave += [index.remove, tracker.remove, outliers.remove, sessions.remove, adapters.remove]
+    return PoolParts(
+        picker=picker,
+        pool=pool,
+        policies=policies,
+        index=index,
+        tracker=tracker,
+        capacity=capacity,
+        caches=caches,
+        outliers=outliers,
+        adapters=adapters,
+        sessions=sessions,
+        saturation=saturation,
+        peers=peers,
+        flow_control=flow_control,
+    )

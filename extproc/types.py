@@ -1,10 +1,14 @@
-"""The few value types that cross package boundaries. Nothing here does I/O or makes a decision."""
+"""The types that cross package boundaries. Nothing here does I/O or makes a decision.
+
+Requests, prompts, keys, reservations and response events are plain data. They hold no reference to a running part, so
+they can be copied to another process.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,86 +21,192 @@ Clock = Callable[[], float]
 TokenSource = Literal["given", "local", "engine", "approximate", "none"]
 
 
+# Endpoints
+
+
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @dataclass(frozen=True, slots=True)
 class EndpointSpec:
-    """A model server as membership describes it. A different value means a different engine and an empty cache."""
+    """A model server as discovery describes it. If any field changes, it counts as a new engine with an empty cache."""
 
     host: str
     port: int
     events_port: int | None = None
     replay_port: int | None = None
-    uid: str = ""
-    rank: int = 0
-    role: str = ""  # As in llm-d's role label. Empty for an engine that does everything itself.
+    uid: str = ""  # The UID of its pod.
+    rank: int = 0  # Its data-parallel rank, which is the position of its port in the pool's target ports.
+    role: str = ""  # The value of llm-d's role label. It is empty for an engine that both prefills and decodes.
 
 
-@dataclass(slots=True)
-class EngineFacts:
-    """What an engine has told us about itself. None and empty mean unknown."""
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """What an engine lists at /v1/models. Empty fields are unknown. Only `EngineRecorder` replaces it."""
 
-    models: frozenset[str] = frozenset()
+    models: frozenset[str] = frozenset()  # The names of the base model.
     adapters: frozenset[str] = frozenset()
-    root: str | None = None  # What it loaded the base model from.
-    context: int | None = None
-    prefix_caching: bool | None = None
-    queried: float = 0  # Prompt tokens that it has looked up, and found, since the self-check last took them.
-    hit: float = 0
-    hit_rate: float | None = None  # Lately, by those counters.
-    max_adapters: int | None = None
-    active_adapters: frozenset[str] = frozenset()
-    recent_adapters: tuple[str, ...] = ()
-    asleep: bool = False
-
-    events_address: str | None = None
-    publishes: bool = False  # We are connected to that address.
-    whole: bool = True  # We have every event of this run.
-    heard_at: float | None = None
-    computed: float | None = None  # Prompt tokens that it has computed since then, by its counters.
-    garbled: int = 0  # Events and batches that could not be decoded.
-    garbled_at: float | None = None
-    lost_at: float | None = None
+    root: str | None = None  # The hub name or path that the engine loaded the base model from.
+    context: int | None = None  # Its max_model_len.
 
     @property
     def names(self) -> frozenset[str]:
-        """What a request may give as its model."""
+        """Every name that a request may give as its model."""
         return self.models | self.adapters
 
 
+@dataclass(slots=True)
+class EngineMetrics:
+    """What an engine's /metrics page has shown. None means unknown. Only `EngineRecorder` writes it."""
+
+    prefix_caching: bool | None = None
+    asleep: bool = False
+    max_adapters: int | None = None
+    active_adapters: frozenset[str] = frozenset()
+    hit_rate: float | None = None  # The prefix cache's hit rate over recent scrapes.
+    # These count prompt tokens since our first scrape, and go on rising when the engine restarts.
+    queried_tokens: float = 0
+    hit_tokens: float = 0
+    computed_tokens: float | None = None
+
+
+@dataclass(slots=True)
+class EventStatus:
+    """The state of our subscription to an engine's KV events. Only its `Subscriber` writes it."""
+
+    address: str | None = None  # It is None if the engine publishes no events.
+    connected: bool = False
+    complete: bool = True  # Whether we have every event since the engine started.
+    undecodable: int = 0  # The number of events and batches that could not be decoded.
+    undecodable_at: float | None = None
+    lost_at: float | None = None  # When a gap last could not be filled.
+
+
 class Endpoint:
-    """One stay of a member in the pool. It compares by identity, so a late release cannot touch a successor."""
+    """An engine, from when it joins the pool until it leaves.
 
-    __slots__ = ("address", "facts", "slot", "spec")
+    Endpoints compare by identity, so a request that ends late cannot change the load of a new pod at the same address.
+    """
 
-    def __init__(self, member: EndpointSpec, slot: int) -> None:
-        self.spec = member
+    __slots__ = ("address", "events", "info", "metrics", "slot", "spec")
+
+    def __init__(self, spec: EndpointSpec, slot: int) -> None:
+        self.spec = spec
         self.slot = slot  # Its position in every per-endpoint array.
-        self.address = join_address(member.host, member.port)
-        self.facts = EngineFacts()
+        self.address = join_address(spec.host, spec.port)
+        self.info = EngineInfo()
+        self.metrics = EngineMetrics()
+        self.events = EventStatus()
 
     def __repr__(self) -> str:
         return f"Endpoint({self.address})"
 
 
+class EngineError(Exception):
+    """An HTTP call to an engine failed. `status` is None if it did not answer, and `refused` if its port is closed."""
+
+    def __init__(self, message: str, status: int | None = None, refused: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.refused = refused
+
+
+# Requests and prompts
+
+
 @dataclass(slots=True)
 class Request:
+    """An HTTP request as the gateway showed it to us."""
+
     path: str
     body: bytes = b""
     headers: Mapping[str, str] = field(default_factory=dict)
-    subset: frozenset[str] | None = None
-    timeout: float | None = None  # Seconds until the gateway gives up on our answer, where it has a limit.
-    skip_reason: str | None = None  # Why the body, or the part of it that has come, is not to be tokenized.
-    dry_run: bool = False  # Only to be explained, so it is not counted.
+    subset: frozenset[str] | None = None  # The gateway's subset hint: the only endpoints that may be picked.
+    timeout: float | None = None  # Seconds until the gateway stops waiting for our answer, if it has such a limit.
+    skip_reason: str | None = None  # If set, the body is not tokenized, and this fall-back reason is counted.
+    dry_run: bool = False  # The request is only being explained, so no metric counts it.
+
+
+@dataclass(slots=True)
+class Prompt:
+    """The token ids of a request: one sequence for each prompt of a batch, and none if the ids are unknown."""
+
+    source: TokenSource
+    sequences: Sequence[Tokens]
+    length: int  # The tokens of all sequences, or an estimate from the body's size.
+    model: str | None = None
+    salt: str | None = None
+    reads_cache: bool = True  # It is False if the engine skips its prefix cache, as it does for prompt_logprobs.
+    exact: bool = True  # Whether every id is the one that the engine will compute.
+    output: int = 0  # The request's max_tokens, or 0 if it gives none.
+    fallback: str | None = None  # The reason why the source is "approximate" or "none".
+
+
+class BlockKeys:
+    """The key of each whole block of one prompt. Two prompts with the same key at a position are equal up to there."""
+
+    __slots__ = ("block_size", "keys", "packed", "reusable", "states", "tokens")
+
+    def __init__(self, states: Words, block_size: int, tokens: int) -> None:
+        self.states = states  # The 128-bit state of the hash chain after each block.
+        self.block_size = block_size
+        self.tokens = tokens
+        self.packed = keys_of(states).tobytes()  # Sorting by these bytes puts prompts with a common prefix together.
+        self.keys = memoryview(self.packed).cast("Q")
+        # An engine always computes the last token, so a block that ends the prompt is never a hit.
+        self.reusable = min(len(states), max(tokens - 1, 0) // block_size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockKeys, (self.states, self.block_size, self.tokens)
+
+    def array(self) -> Words:
+        return np.frombuffer(self.packed, np.uint64)
+
+    def shared(self, other: "BlockKeys") -> int:
+        """The tokens in the leading blocks that both prompts have."""
+        ours = self.keys
+        theirs = other.keys
+        blocks = range(min(len(ours), len(theirs)))
+        return self.block_size * bisect_left(blocks, True, key=lambda i: ours[i] != theirs[i])
+
+
+def keys_of(states: Words) -> Words:
+    """A block's key is half of its chain state, with the low bit set because zero marks an empty place in a table."""
+    return states[:, 0] | np.uint64(1)
+
+
+@dataclass(slots=True)
+class RequestKeys:
+    """What is needed to make a request's block keys, and the keys made so far.
+
+    Engines in one pool may differ in block size, so `Index.block_keys` fills `by_block_size` as each size is needed.
+    """
+
+    root: bytes  # The first state of the hash chain, which comes from the adapter and the cache salt.
+    sequences: Sequence[Tokens]
+    length: int
+    exact: bool
+    reads_cache: bool
+    by_block_size: dict[int, list[BlockKeys]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Overlap:
+    """Prompt tokens that endpoints need not compute: a row for each prompt, and a column for each endpoint slot."""
+
+    cached: Floats  # The tokens that KV events place on the GPU.
+    expected: Floats  # The same plus prompts in flight, routing history, and a share of offloaded blocks.
+
+
+# The picker's answer, and the response
 
 
 @dataclass(slots=True)
 class Route:
     """What the gateway is told."""
 
-    addresses: list[str]  # The destination, then any to fall back on.
+    addresses: list[str]  # The destination comes first, and then any fallback endpoints.
     headers: dict[str, str] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
     cached_tokens: int = 0
@@ -105,84 +215,26 @@ class Route:
     token_source: TokenSource = "none"
 
     def summary(self) -> dict[str, str | int]:
-        """For the debug header, logs and traces. Nothing in it is a client's text."""
-        names = ("cached_tokens", "expected_tokens", "tokens", "token_source")
-        return {"endpoint": self.addresses[0]} | {name: getattr(self, name) for name in names}
+        """The fields for the debug header, logs and traces. None of them holds a client's text."""
+        return {
+            "endpoint": self.addresses[0],
+            "cached_tokens": self.cached_tokens,
+            "expected_tokens": self.expected_tokens,
+            "tokens": self.tokens,
+            "token_source": self.token_source,
+        }
 
 
-@dataclass(slots=True)
-class Prompt:
-    """The token ids of a request: one sequence for each prompt of a batch, and none when they are unknown."""
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    """A routed request. It counts as load on its endpoint until it is passed to `Picker.release`."""
 
-    source: TokenSource
-    sequences: Sequence[Tokens]
-    length: int
-    model: str | None = None
-    salt: str | None = None
-    reads_cache: bool = True
-    exact: bool = True  # Whether these are the engine's own ids from end to end.
-    output: int = 0  # The most tokens that it asks for, if it says.
-    fallback: str | None = None  # Why the source is approximate or none.
-
-
-class BlockKeys:
-    """The keyed hash chain of one prompt. Equal keys at a position mean equal prompts up to there."""
-
-    __slots__ = ("block_size", "keys", "packed", "reusable", "states", "tokens")
-
-    def __init__(self, states: Words, block_size: int, tokens: int) -> None:
-        self.states = states
-        self.block_size = block_size
-        self.tokens = tokens
-        self.packed = keys_of(states).tobytes()
-        self.keys = memoryview(self.packed).cast("Q")
-        # An engine always computes the last token, so a block that ends the prompt is never a hit.
-        self.reusable = min(len(states), max(tokens - 1, 0) // block_size)
-
-    def array(self) -> Words:
-        return np.frombuffer(self.packed, np.uint64)
-
-    def shared(self, other: "BlockKeys") -> int:
-        """Tokens in the leading blocks that both prompts have."""
-        ours, theirs = self.keys, other.keys
-        blocks = range(min(len(ours), len(theirs)))
-        return self.block_size * bisect_left(blocks, True, key=lambda i: ours[i] != theirs[i])
-
-
-def keys_of(states: Words) -> Words:
-    """Half of each 128-bit chain state. The low bit is set because zero marks an empty place in a table."""
-    return states[:, 0] | np.uint64(1)
-
-
-class RequestKeys:
-    """A request's chains, made on first use for each block size in the pool."""
-
-    __slots__ = ("_chains", "_make", "count", "exact", "length", "reads_cache")
-
-    def __init__(self, prompt: Prompt, make: Callable[[int], list[BlockKeys]]) -> None:
-        self.count = len(prompt.sequences)
-        self.length = prompt.length
-        self.exact = prompt.exact
-        self.reads_cache = prompt.reads_cache
-        self._make = make
-        self._chains: dict[int, list[BlockKeys]] = {}
-
-    def at(self, block_size: int) -> list[BlockKeys]:
-        if block_size not in self._chains:
-            self._chains[block_size] = self._make(block_size)
-        return self._chains[block_size]
-
-
-@dataclass(slots=True)
-class Overlap:
-    """Prompt tokens that endpoints need not compute: a row for each prompt, a column for each endpoint slot."""
-
-    cached: Floats  # From events alone.
-    expected: Floats  # With history, offload tiers at their worth, and prompts in flight.
+    id: int
+    route: Route
 
 
 class RefusedError(Exception):
-    """The picker answers this request itself."""
+    """The picker answers this request itself, with this HTTP status."""
 
     def __init__(self, status: int, reason: str, message: str, retry_after: int | None = None) -> None:
         super().__init__(message)
@@ -191,28 +243,34 @@ class RefusedError(Exception):
         self.retry_after = retry_after
 
 
-class Outcome(Enum):
-    DONE = "done"
-    UNSEEN = "unseen"  # A stream began well, and the gateway does not show us whether it ended or was cut.
-    ABORTED = "aborted"
-    REJECTED = "rejected"  # The request's fault.
-    FAILED = "failed"  # The endpoint's fault.
-
-
 @dataclass(frozen=True, slots=True)
 class ResponseStarted:
+    """The response has this status, by its headers or by an error at the start of its stream."""
+
     status: int
-    served_by: str | None
+    served_by: str | None  # The endpoint that the gateway really used, if it says.
 
 
 @dataclass(frozen=True, slots=True)
 class FirstToken:
-    pass
+    """The first bytes of a streamed response have come. Its headers are no such sign, as engines send them at once."""
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The response says how many prompt tokens the engine found in its cache."""
+
     cached_tokens: int
 
 
 ResponseEvent = ResponseStarted | FirstToken | Usage
+
+
+class Outcome(Enum):
+    """How a routed request ended."""
+
+    DONE = "done"
+    UNSEEN = "unseen"  # A stream began well, and the gateway does not show us whether it ended or was cut.
+    ABORTED = "aborted"  # The client or the gateway left first.
+    REJECTED = "rejected"  # It got an error that is the request's fault.
+    FAILED = "failed"  # It got an error that is the endpoint's fault.

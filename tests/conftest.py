@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.sim import write_demo_model
+from extproc.tokenization.files import load_tokenizer
 from tests.support import SMOL
 from tests.support.rig import Rig
 
@@ -19,7 +19,7 @@ def demo_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol():
-    return ChatTokenizer(SMOL)
+    return load_tokenizer(SMOL)
 
 
 @pytest.fixture

@@ -5,8 +5,6 @@ import re
 import click
 
 from extproc.cli.serve import serve
-from extproc.diagnostics.state import State
-from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import LABEL_VALUES
 from tests.support import ROOT
 from tests.support.fleets import Bench
@@ -31,9 +29,8 @@ def test_the_flag_reference_is_the_help():
 
 def test_the_metric_reference_has_every_metric_with_its_labels_and_no_page_names_another():
     bench, actual = Bench(), {}
-    checks = Checks()
-    checks.report("any", None)
-    bench.metrics.registry.register(State(bench.fleet, bench.picker, checks, bench.metrics, bool, lambda _: None))
+    bench.checks.report("any", None)
+    bench.metrics.registry.register(bench.state())
     for family in bench.metrics.registry.collect():
         if family.name.startswith("kvpick_"):
             name = family.name + "_total" * (family.type == "counter")

@@ -94,7 +94,7 @@ def test_the_model_is_rewritten_in_a_long_body_that_only_an_engine_would_take(od
 async def test_a_body_that_an_engine_would_coerce(smol, path, tidy, untidy, encoding):
     picker = Bench(1, smol).picker
     bodies = json.dumps(tidy).encode(), json.dumps(untidy, indent=2).replace("\n", "\r\n").encode(encoding)
-    (wanted,), (found,) = [(await picker.read(Request(path, body))).prompt.sequences for body in bodies]
+    (wanted,), (found,) = [(await picker.prepare(Request(path, body))).prompt.sequences for body in bodies]
     assert found.tolist() == wanted.tolist()
 
 

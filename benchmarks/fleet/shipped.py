@@ -1,4 +1,4 @@
-"""The shipped picker as a router: only its sockets and timers are replaced."""
+"""The shipped picker as a routing policy. Only its sockets and timers are replaced."""
 
 import random
 from functools import partial
@@ -8,23 +8,27 @@ import numpy as np
 from benchmarks.fleet.engine import KV_TOKENS, Flight, Run
 from benchmarks.fleet.router import Router
 from benchmarks.fleet.timeline import Timeline
-from extproc.fleet import Fleet
 from extproc.index.events import BlockRemoved, BlockStored, Event
-from extproc.index.prefix_index import Index
-from extproc.picker import Picker
-from extproc.replication.load import SharedBookings
+from extproc.picker import Picker, build_picker
+from extproc.replication.load import SharedLoad
 from extproc.replication.messages import PeerMessage
-from extproc.scheduling.flow_control import PUMP_SECONDS
-from extproc.scheduling.reservations import Pick
+from extproc.scheduling.flow_control import DISPATCH_SECONDS
 from extproc.settings import Settings
-from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.service import TokenizerService
-from extproc.tokenization.sources import TokenizerState
-from extproc.types import EndpointSpec, Outcome, Prompt, RefusedError, Request, Tokens
+from extproc.types import (
+    EndpointSpec,
+    FirstToken,
+    Outcome,
+    Prompt,
+    RefusedError,
+    Request,
+    Reservation,
+    ResponseStarted,
+    Tokens,
+)
 
-OBJECTIVES = {"high": 1}
-_SHARING_LAG = 0.010
+_OBJECTIVES = (("high", 1),)
+_REPLICATION_LAG = 0.010
 
 
 class Kvpick(Router):
@@ -32,46 +36,52 @@ class Kvpick(Router):
         self, engines: int, block_size: int, timeline: Timeline, rng: random.Random, hold: bool, replicas: int = 1
     ) -> None:
         super().__init__(engines, block_size, timeline, rng)
-        self.replicas = [_Replica(f"replica-{number}", self, Settings(hold=hold)) for number in range(replicas)]
-        self._picks: dict[Flight, Pick] = {}
+        settings = Settings(hold=hold, objective=_OBJECTIVES)
+        self.replicas = [_Replica(f"replica-{number}", self, settings) for number in range(replicas)]
+        self._reservations: dict[Flight, tuple[Picker, Reservation]] = {}
 
     def route(self, flight: Flight) -> None:
-        call, replica = flight.call, self.rng.choice(self.replicas)
+        call = flight.call
+        replica = self.rng.choice(self.replicas)
+        picker = replica.parts.picker
         tokens = np.pad(self._tokens(call.blocks), (0, call.length - len(call.blocks) * self.block_size))
-        request, picker = Request("/v1/completions", headers=call.headers), replica.picker
-        job = picker.job(request, Prompt("given", [tokens], call.length))
+        http = Request("/v1/completions", headers=call.headers)
+        request = picker.with_prompt(http, Prompt("given", [tokens], call.length))
+        resolve = partial(self._resolve, flight, replica)
         try:
-            pick = picker.place(job)
+            reservation = picker.schedule(request)
         except RefusedError as refusal:
-            self._resolve(flight, refusal)
+            resolve(refusal)
             return
-        if pick:
-            self._resolve(flight, pick)
+        if reservation:
+            resolve(reservation)
         else:
-            picker.admission.hold(job, partial(self._resolve, flight))
-            replica.start_pumping()
+            replica.parts.flow_control.enqueue(request, resolve)
+            replica.start_dispatching()
 
     def first_token(self, flight: Flight) -> None:
-        self._picks[flight].responded(200, None)
-        self._picks[flight].first_token()
+        picker, reservation = self._reservations[flight]
+        picker.observe(reservation, ResponseStarted(200, None))
+        picker.observe(reservation, FirstToken())
 
     def ended(self, flight: Flight) -> None:
         super().ended(flight)
-        self._picks.pop(flight).finish(Outcome.DONE)
+        picker, reservation = self._reservations.pop(flight)
+        picker.release(reservation, Outcome.DONE)
 
     def events(self, engine: int, removed: list[int], stored: list[Run]) -> None:
         events: list[Event] = [BlockRemoved(removed)]
         events += [BlockStored(blocks, parent, self._tokens(blocks), self.block_size) for parent, blocks in stored]
         for replica in self.replicas:
-            replica.fleet.apply(replica.endpoints[engine], events)
+            replica.parts.caches.apply(replica.parts.pool[engine], events)
 
-    def _resolve(self, flight: Flight, result: Pick | RefusedError) -> None:
+    def _resolve(self, flight: Flight, replica: "_Replica", result: Reservation | RefusedError) -> None:
         if isinstance(result, RefusedError):
             flight.refused = True
             self.settled += 1
         else:
-            self._picks[flight] = result
-            self.engines[result.booking.endpoint.slot].submit(flight)
+            self._reservations[flight] = (replica.parts.picker, result)
+            self.engines[replica.parts.pool.find(result.route.addresses[0]).slot].submit(flight)
 
     def _tokens(self, blocks: list[int]) -> Tokens:
         return np.array(blocks, np.uint32).repeat(self.block_size)
@@ -79,35 +89,37 @@ class Kvpick(Router):
 
 class _Replica:
     def __init__(self, name: str, router: Kvpick, settings: Settings) -> None:
-        self._name, self._router, self._timeline = name, router, router.timeline
-        clock, size, metrics = router.timeline, router.block_size, Metrics()
-        fleet = self.fleet = Fleet(Index(b"a simulated fleet", clock), clock, random.Random(router.rng.random()))
-        fleet.peers.clock, fleet.policies.objectives = clock, OBJECTIVES
-        _, self.endpoints = fleet.update(
-            EndpointSpec(f"engine-{number}", 8000) for number in range(len(router.engines))
-        )
-        for endpoint in self.endpoints:
-            endpoint.facts.publishes = True
-            fleet.describe(endpoint, size, KV_TOKENS // size)
-        self.picker = Picker(settings, fleet, TokenizerService(TokenizerState(None), None, metrics, Checks()), metrics)
-        self.bookings = SharedBookings(name, fleet, self._wake)
-        self._pumping = self._sending = False
+        self._router = router
+        self._timeline = router.timeline
+        clock = router.timeline
+        rng = random.Random(router.rng.random())
+        # Simulated requests come with their token ids, so nothing is tokenized.
+        parts = build_picker(settings, b"a simulated fleet", None, Metrics(), clock, clock, rng)
+        self.parts = parts
+        parts.pool.update(EndpointSpec(f"engine-{number}", 8000) for number in range(len(router.engines)))
+        for endpoint in parts.pool:
+            endpoint.events.connected = True
+            parts.caches.set_size(endpoint, router.block_size, KV_TOKENS // router.block_size)
+        self.load = SharedLoad(name, parts.pool, parts.index, parts.tracker, parts.sessions, parts.peers, clock)
+        self.load.on_change = self._wake
+        self._dispatching = False
+        self._sending = False
         clock.after(router.rng.random(), self._each_second)
 
-    def start_pumping(self) -> None:
-        if not self._pumping:
-            self._pump()
+    def start_dispatching(self) -> None:
+        if not self._dispatching:
+            self._dispatch()
 
-    def _pump(self) -> None:
-        self.picker.admission.pump()
-        self._pumping = bool(self.picker.admission.queue)
-        if self._pumping:
-            self._timeline.after(PUMP_SECONDS, self._pump)
+    def _dispatch(self) -> None:
+        self.parts.flow_control.dispatch(self.parts.picker.schedule)
+        self._dispatching = bool(self.parts.flow_control.queue)
+        if self._dispatching:
+            self._timeline.after(DISPATCH_SECONDS, self._dispatch)
 
     def _each_second(self) -> None:
-        for endpoint, engine in zip(self.endpoints, self._router.engines, strict=True):
-            self.fleet.observe(endpoint, *engine.gauges)
-        self.fleet.maintain()
+        for endpoint, engine in zip(self.parts.pool, self._router.engines, strict=True):
+            self.parts.capacity.observe(endpoint, *engine.gauges)
+        self.parts.maintain()
         self._send(heartbeat=True)
         self._timeline.after(1, self._each_second)
 
@@ -117,8 +129,9 @@ class _Replica:
             self._timeline.after(0, self._send)
 
     def _send(self, heartbeat: bool = False) -> None:
-        self._sending, news = False, PeerMessage(self._name, self._timeline.now)
-        self.bookings.fill(news, heartbeat)
+        self._sending = False
+        message = PeerMessage(self.load.name, self._timeline.now)
+        self.load.fill(message, heartbeat)
         for other in self._router.replicas:
             if other is not self:
-                self._timeline.after(_SHARING_LAG, other.bookings.hear, news)
+                self._timeline.after(_REPLICATION_LAG, other.load.receive, message)

@@ -28,7 +28,7 @@ def doctor(as_json: bool, **values: Any) -> None:
 
         import uvloop
 
-        from extproc.process import diagnose
+        from extproc.app import diagnose
         from extproc.telemetry import logs
 
         logs.configure(settings.zap_encoder, values["log_level"] or "error")

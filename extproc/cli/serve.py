@@ -71,8 +71,8 @@ def serve(**values: Any) -> None:
 
     import uvloop
 
-    from extproc import process
+    from extproc import app
     from extproc.telemetry import logs
 
     logs.configure(settings.zap_encoder, settings.log_level)
-    uvloop.run(process.serve(settings))
+    uvloop.run(app.serve(settings))

@@ -1,1 +1,8 @@
-"""HTTP for people and for Prometheus: /explain, /state, /doctor and /metrics."""
+"""How an operator finds out whether routing works, and why a request went where it did.
+
+- `admin`: the HTTP routes /metrics, /state, /explain and /doctor.
+- `state`: the pool's present state, for /state and for the gauges of /metrics.
+- `explain`: what a pick would do.
+- `selfcheck`: the checks that run all the time, and judge by real traffic.
+- `doctor`: tries the whole set-up on demand, with a `probe` of each engine.
+"""

@@ -1,21 +1,20 @@
-"""The examination of a whole set-up. Self-checks wait for traffic to show a fault; this goes and tries each thing."""
+"""Tries a whole set-up. The self-checks wait for traffic to show a fault, and the doctor needs no traffic."""
 
 import asyncio
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from extproc.engines.manager import EngineManager
-from extproc.fleet import Fleet
+from extproc.diagnostics.probe import EngineProbe, probe_token_ids
+from extproc.scheduling.pool import Pool
 from extproc.settings import Settings, SettingsError
 from extproc.telemetry.checks import Checks, Finding
-from extproc.telemetry.tasks import eventually
+from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.sources import TokenizerState
 from extproc.types import Endpoint
 
-_AT_ONCE = 32
-_NAMING_SECONDS, _LOADING_SECONDS = 4.0, 120.0
-_ORDER = (
+_CONCURRENT_PROBES = 32
+_REPORT_ORDER = (
     "settings",
     "membership",
     "http",
@@ -30,56 +29,75 @@ _ORDER = (
 )
 
 
-async def examine(
-    settings: Settings, pool: str, fleet: Fleet, engines: EngineManager, local: TokenizerState, checks: Checks
-) -> dict[str, Any]:
-    endpoints, turns = list(fleet.pool), asyncio.Semaphore(_AT_ONCE)
-    if not settings.tokenizer and await eventually(
-        lambda: any(each.facts.root for each in endpoints) or not endpoints, _NAMING_SECONDS
-    ):
-        await eventually(lambda: local.model or local.given_up or not endpoints, _LOADING_SECONDS)
+@dataclass(frozen=True, slots=True)
+class Doctor:
+    """Probes every engine and Redis, and adds what the running checks have found."""
 
-    async def visit(endpoint: Endpoint) -> list[tuple[Finding, str]]:
-        async with turns:
-            if endpoint not in fleet.pool:
+    settings: Settings
+    pool_id: str
+    pool: Pool
+    probe: EngineProbe
+    tokenizers: TokenizerState
+    remote_tokenizer_on: Callable[[Endpoint], RemoteTokenizer]
+    checks: Checks
+    wait_for_start: Callable[[], Awaitable[None]]  # This waits, for a limited time, for the pool and the tokenizer.
+
+    async def run(self) -> dict[str, Any]:
+        await self.wait_for_start()
+        endpoints = list(self.pool)
+        limit = asyncio.Semaphore(_CONCURRENT_PROBES)
+        results = await asyncio.gather(*(self._probe_engine(endpoint, limit) for endpoint in endpoints))
+        found: list[tuple[Finding, str]] = []
+        for endpoint, findings in zip(endpoints, results, strict=True):
+            found += [(finding, endpoint.address) for finding in findings]
+        if self.settings.redis_url:
+            found.append((await self._probe_redis(), ""))
+
+        # A running check is left out if a probe has already reported the same fault.
+        failed = {finding.name for finding, _ in found if finding.level == "failure"}
+        if "http" in failed:
+            failed |= {"engine-api-key", "endpoints"}
+        for check in self.checks.all():
+            if check.detail and check.name not in failed:
+                found.append((Finding(check.name, "warning" if check.ok else "failure", check.detail), ""))
+            elif check.name == "membership":
+                found.append((Finding("membership", "ok", f"Ready endpoints: {len(endpoints)}."), ""))
+        return report(found)
+
+    async def _probe_engine(self, endpoint: Endpoint, limit: asyncio.Semaphore) -> list[Finding]:
+        async with limit:
+            if endpoint not in self.pool:
                 return []
-            findings = engines.examination(endpoint).run(
-                local.model, "event-ports" in checks.failing_for(endpoint.address)
-            )
-            return [(finding, endpoint.address) async for finding in findings]
+            tokenizer = self.tokenizers.tokenizer
+            port_conflict = "event-ports" in self.checks.failing_for(endpoint.address)
+            findings = [await self.probe.http(endpoint)]
+            if findings[0].level != "failure":
+                remote = self.remote_tokenizer_on(endpoint)
+                findings += [each async for each in self.probe.caching(endpoint, port_conflict)]
+                findings += [each async for each in probe_token_ids(endpoint, remote, tokenizer)]
+            return findings
 
-    found = [each for visited in await asyncio.gather(*map(visit, endpoints)) for each in visited]
-    if settings.redis_url:
-        found.append((await _redis(settings, pool), ""))
-    failed = {finding.name for finding, _ in found if finding.level == "failure"}
-    failed |= {"engine-api-key", "endpoints"} if "http" in failed else set()
-    for check in checks.all():
-        if check.detail and check.name not in failed:
-            found.append((Finding(check.name, "warning" if check.ok else "failure", check.detail), ""))
-        elif check.name == "membership":
-            found.append((Finding("membership", "ok", f"Ready endpoints: {len(endpoints)}."), ""))
-    return report(found)
+    async def _probe_redis(self) -> Finding:
+        from extproc.replication.client import RedisClient, RedisError  # The Redis library is slow to import.
+
+        try:
+            client = RedisClient(self.settings, self.pool_id)
+            try:
+                await client.probe()
+            finally:
+                await client.close()
+        except (RedisError, SettingsError) as error:
+            return Finding("redis", "failure", f"{error} (Helm: the values under redis.)")
+        return Finding("redis", "ok", f"{client.address} takes our writes, scripts and messages.")
 
 
 def report(found: Iterable[tuple[Finding, str]]) -> dict[str, Any]:
-    """Endpoints with the same finding share an entry."""
-    subjects: dict[Finding, list[str]] = {}
-    for finding, subject in found:
-        subjects.setdefault(finding, []).extend(filter(None, [subject]))
-    ordered = sorted(subjects, key=lambda each: (*_ORDER, each.name).index(each.name))
-    entries = [{**asdict(each), "ok": each.level != "failure", "endpoints": subjects[each]} for each in ordered]
+    """Takes findings, each with its endpoint's address or "". Endpoints with the same finding share one entry."""
+    addresses: dict[Finding, list[str]] = {}
+    for finding, address in found:
+        addresses.setdefault(finding, [])
+        if address:
+            addresses[finding].append(address)
+    ordered = sorted(addresses, key=lambda finding: (*_REPORT_ORDER, finding.name).index(finding.name))
+    entries = [{**asdict(each), "ok": each.level != "failure", "endpoints": addresses[each]} for each in ordered]
     return {"ok": all(entry["ok"] for entry in entries), "checks": entries}
-
-
-async def _redis(settings: Settings, pool: str) -> Finding:
-    from extproc.replication.client import RedisClient, RedisError  # The library is slow to load.
-
-    try:
-        link = RedisClient(settings, pool)
-        try:
-            await link.probe()
-        finally:
-            await link.close()
-    except (RedisError, SettingsError) as error:
-        return Finding("redis", "failure", f"{error} (Helm: the values under redis.)")
-    return Finding("redis", "ok", f"{link.where} takes our writes, scripts and messages.")

@@ -1,30 +1,34 @@
-"""Tries everything that the picker needs of one engine, and says what would mend each thing that fails."""
+"""Tries everything that the picker needs from one engine, and names the remedy for each thing that fails."""
 
 import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import zmq
 
-from extproc.engines import gauges, sockets
-from extproc.engines import info as survey
-from extproc.engines.client import EngineClient, EngineError
-from extproc.engines.ports import EventPorts
-from extproc.fleet import Fleet
+from extproc.engines import gauges, info
+from extproc.engines.client import EngineClient
+from extproc.engines.info import ReportedPorts
+from extproc.engines.manager import EngineManager
+from extproc.engines.ports import EventPorts, EventSource
+from extproc.engines.recorder import EngineRecorder
+from extproc.index.prefix_index import Index
 from extproc.prompts import apis
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.tokenizer import ChatTokenizer
-from extproc.telemetry.checks import Finding
-from extproc.telemetry.tasks import eventually
+from extproc.scheduling.pool import Pool
+from extproc.settings import Settings
+from extproc.telemetry.checks import Checks, Finding
+from extproc.tokenization.files import load_as_written
 from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.verifier import PROBE_TEXT
-from extproc.types import Endpoint, Prompt
+from extproc.types import Endpoint, EngineError, Prompt
 
-PATIENCE_SECONDS = 4.0
-_ANSWER_SECONDS = 20.0
+_EVENT_TIMEOUT_SECONDS = 4.0
+_COMPLETION_TIMEOUT_SECONDS = 20.0
 _EVENTS_FLAG = (
     """--kv-events-config '{"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://*:5557", """
     """"replay_endpoint": "tcp://*:5558"}'"""
@@ -35,164 +39,186 @@ _TOOL = {"type": "function", "function": {"name": "f", "description": "a < b", "
 _CHATS: list[dict[str, Any]] = [{"messages": _TURNS[-1:]}, {"messages": _TURNS}, {"messages": _TURNS, "tools": [_TOOL]}]
 
 
+@dataclass(frozen=True, slots=True)
 class EngineProbe:
-    def __init__(
-        self, endpoint: Endpoint, fleet: Fleet, client: EngineClient, ports: EventPorts, context: "zmq.Context[Any]"
-    ) -> None:
-        self._endpoint, self._fleet, self._client, self._ports, self._context = endpoint, fleet, client, ports, context
-        self._renderer = RemoteTokenizer(fleet, client, only=endpoint)
+    """Tries an engine's HTTP port, metrics, KV events and replay. It sends the engine one short prompt."""
 
-    async def run(self, model: ChatTokenizer | None, port_contested: bool) -> AsyncIterator[Finding]:
-        yield (http := await self._http())
-        if http.level == "failure":
-            return
-        seen, cause = gauges.Gauges(), "/metrics shows no load"
-        try:
-            seen = gauges.parse((await self._client.fetch(self._endpoint, "/metrics")).decode(errors="replace"))
-        except EngineError as error:
-            cause = str(error)
-        if seen.running is None:
-            remedy = "vLLM must run without --disable-log-stats, and SGLang with --enable-metrics."
-            yield Finding("metrics", "warning", f"{cause}, so traffic that bypasses us is unseen. {remedy}")
-        if seen.prefix_caching is False:
-            yield Finding("prefix-caching", "failure", "It is off. Start the engine with --enable-prefix-caching.")
-        elif not port_contested:
-            if seen.prefix_caching:
-                yield Finding("prefix-caching", "ok", "It is on.")
-            reported = await survey.read_ports(self._client, self._endpoint)
-            block_size = seen.block_size or self._fleet.index[self._endpoint].block_size
-            yield (events := await self._events(reported, block_size))
-            if events.level != "failure":
-                yield await self._replay(reported)
-        try:
-            async for finding in self._tokens(model):
-                yield finding
-        except TokenizeError as error:
-            effect = "Our ids cannot be confirmed." if model else "With no tokenizer here, routing is only approximate."
-            yield Finding("token-ids", "warning" if model else "failure", f"{effect} {error}")
-            if model and not model.has_template:
-                yield _no_template(model, "Chats are routed only approximately.")
+    settings: Settings
+    pool: Pool
+    index: Index
+    engines: EngineManager
+    client: EngineClient
+    recorder: EngineRecorder
 
-    async def _http(self) -> Finding:
+    async def http(self, endpoint: Endpoint) -> Finding:
         try:
-            await survey.read_models(self._client, self._endpoint)
+            self.recorder.record_info(endpoint, await info.read_info(self.client, endpoint))
         except EngineError as error:
             if error.status in (401, 403):
                 remedy = "Its key is missing or wrong in --engine-api-key-file (Helm: engineApiKeySecret.name)."
             elif error.status is None:
                 remedy = (
-                    "See that the engine runs with --host 0.0.0.0, that this is its --port (Helm: pool.targetPorts), "
+                    "Check that the engine runs with --host 0.0.0.0, that this is its --port (Helm: pool.targetPorts), "
                     "and that the network lets us reach it."
                 )
             else:
-                remedy = "See that this is the engine's --port (Helm: pool.targetPorts), and that it has started."
+                remedy = "Check that this is the engine's --port (Helm: pool.targetPorts), and that it has started."
             return Finding("http", "failure", f"{error}. {remedy}")
-        self._fleet.models_changed()
-        if not self._endpoint.facts.models:
-            return Finding("http", "warning", "/v1/models lists no model. See that this is the engine's --port.")
-        return Finding("http", "ok", f"It serves {', '.join(sorted(self._endpoint.facts.models))}.")
+        if not endpoint.info.models:
+            return Finding("http", "warning", "/v1/models lists no model. Check that this is the engine's --port.")
+        return Finding("http", "ok", f"It serves {', '.join(sorted(endpoint.info.models))}.")
 
-    async def _events(self, reported: survey.Ports | None, block_size: int) -> Finding:
-        endpoint = self._endpoint
-        self._ports.reported(endpoint, reported)
-        if reported and not reported[0]:
-            return Finding("events", "failure", f"It publishes no KV events. Start it with {_EVENTS_FLAG}.")
-        source = self._ports.choose(endpoint)
+    async def caching(self, endpoint: Endpoint, port_conflict: bool) -> AsyncIterator[Finding]:
+        """`port_conflict` means that we do not subscribe to the engine, which another check reports."""
+        reading = gauges.Gauges()
+        cause = "/metrics shows no load"
+        try:
+            reading = gauges.parse((await self.client.fetch(endpoint, "/metrics")).decode(errors="replace"))
+        except EngineError as error:
+            cause = str(error)
+        if reading.running is None:
+            remedy = "vLLM must run without --disable-log-stats, and SGLang with --enable-metrics."
+            yield Finding("metrics", "warning", f"{cause}, so we cannot see traffic that bypasses us. {remedy}")
+        if reading.prefix_caching is False:
+            yield Finding("prefix-caching", "failure", "It is off. Start the engine with --enable-prefix-caching.")
+            return
+        if port_conflict:
+            return
+        if reading.prefix_caching:
+            yield Finding("prefix-caching", "ok", "It is on.")
+
+        reported = await info.read_ports(self.client, endpoint)
+        if reported and not reported.events:
+            yield Finding("events", "failure", f"It publishes no KV events. Start it with {_EVENTS_FLAG}.")
+            return
+        # The ports are chosen in a separate `EventPorts`, so that the probe cannot disturb the running subscription.
+        ports = EventPorts(self.settings, Checks())
+        ports.set_reported(endpoint, reported)
+        source = ports.choose(endpoint)
         assert source
+        events = await self._events(endpoint, source, reported, reading.block_size or self.index[endpoint].block_size)
+        yield events
+        if events.level != "failure":
+            yield await self._replay(source, reported)
+
+    async def _events(
+        self, endpoint: Endpoint, source: EventSource, reported: ReportedPorts | None, block_size: int
+    ) -> Finding:
         port = _port(source.events)
-        remedy = f"Start it with {_EVENTS_FLAG}, or give its port with --kv-events-port, and see {_NETWORK}."
-        if reported and reported[0] == port:
-            remedy = f"Its --kv-events-config must have an endpoint such as tcp://*:{port}. Also see {_NETWORK}."
-        elif reported:
-            remedy = f"It publishes on port {reported[0]}: mend or drop --kv-events-port and the events= option."
-        if not await eventually(lambda: endpoint.facts.publishes, PATIENCE_SECONDS):
+        if not reported:
+            remedy = f"Start it with {_EVENTS_FLAG}, or give its port with --kv-events-port, and check {_NETWORK}."
+        elif reported.events == port:
+            remedy = f"Its --kv-events-config must have an endpoint such as tcp://*:{port}. Also check {_NETWORK}."
+        else:
+            remedy = f"It publishes on port {reported.events}: fix or drop --kv-events-port and the events= option."
+        if not await self.engines.wait_for(endpoint, lambda: endpoint.events.connected, _EVENT_TIMEOUT_SECONDS):
             return Finding("events", "failure", f"Nothing answers on event port {port}. {remedy}")
         try:
-            for _ in range(2):  # A subscription that is only just made can miss a batch.
-                if await self._announces(block_size):
+            for _ in range(2):  # A subscription that was only just made can miss the first batch.
+                if await self._announces_a_prompt(endpoint, block_size):
                     return Finding("events", "ok", "A test prompt's blocks were announced and indexed.")
         except EngineError as error:
             return Finding("events", "warning", f"Its event port answers, but a test prompt failed: {error}.")
-        if endpoint.facts.garbled_at is not None:
+        if endpoint.events.undecodable_at is not None:
             return Finding("events", "failure", "Its events cannot be decoded. Upgrade kvpick to match the engine.")
-        if not reported or reported[0] == port:
-            remedy = "See that the port is this engine's own (--kv-events-port), and that its prefix caching is on."
+        if not reported or reported.events == port:
+            remedy = "Check that the port is this engine's own (--kv-events-port), and that its prefix caching is on."
         return Finding("events", "failure", f"Event port {port} did not announce a test prompt. {remedy}")
 
-    async def _announces(self, block_size: int) -> bool:
-        endpoint, index = self._endpoint, self._fleet.index
+    async def _announces_a_prompt(self, endpoint: Endpoint, block_size: int) -> bool:
+        # The ids are random so that the prompt is not cached yet, and low so that every vocabulary has them.
         ids = [10 + secrets.randbelow(200) for _ in range(max(2 * block_size, 32) + 1)]
-        body = {"model": min(endpoint.facts.models, default=None), "prompt": ids, "max_tokens": 1}
-        await self._client.fetch(endpoint, "/v1/completions", json.dumps(body).encode(), _ANSWER_SECONDS)
-        keys = index.keys(Prompt("given", [np.array(ids, np.uint32)], len(ids)), None)
-        return await eventually(
-            lambda: endpoint in self._fleet.pool and index.overlap(keys).cached[0, endpoint.slot], PATIENCE_SECONDS
-        )
+        body = {"model": min(endpoint.info.models, default=None), "prompt": ids, "max_tokens": 1}
+        await self.client.fetch(endpoint, "/v1/completions", json.dumps(body).encode(), _COMPLETION_TIMEOUT_SECONDS)
+        keys = self.index.request_keys(Prompt("given", [np.array(ids, np.uint32)], len(ids)), None)
 
-    async def _replay(self, reported: survey.Ports | None) -> Finding:
-        source = self._ports.choose(self._endpoint)
-        if not source or not source.replay:
+        def indexed() -> bool:
+            return endpoint in self.pool and bool(self.index.overlap(keys).cached[0, endpoint.slot])
+
+        return await self.engines.wait_for(endpoint, indexed, _EVENT_TIMEOUT_SECONDS)
+
+    async def _replay(self, source: EventSource, reported: ReportedPorts | None) -> Finding:
+        if not source.replay:
             remedy = 'Add "replay_endpoint": "tcp://*:5558" to its --kv-events-config, or give --kv-replay-port.'
             return Finding("replay", "warning", f"It has none, so missed events cannot be recovered. {remedy}")
-        port, remedy = _port(source.replay), "Make --kv-replay-port the replay_endpoint of its --kv-events-config"
-        if not (await sockets.replay(self._context, source.replay, 2**62))[1]:
-            return Finding("replay", "failure", f"Nothing answers on replay port {port}. {remedy}, and see {_NETWORK}.")
-        # Where the event port differs too, the ports are probably mapped.
-        if reported and reported[0] == _port(source.events) and reported[1] != port:
+        port = _port(source.replay)
+        remedy = "Make --kv-replay-port the replay_endpoint of its --kv-events-config"
+        if not await self.engines.replay_answers(source.replay):
+            problem = f"Nothing answers on replay port {port}. {remedy}, and check {_NETWORK}."
+            return Finding("replay", "failure", problem)
+        # If the event port also differs from the reported one, the ports are probably mapped, which is no fault.
+        if reported and reported.events == _port(source.events) and reported.replay != port:
             return Finding("replay", "failure", f"Replay port {port} is not the one that it reports. {remedy}.")
         return Finding("replay", "ok", "It answers.")
 
-    async def _tokens(self, model: ChatTokenizer | None) -> AsyncIterator[Finding]:
-        agrees = await self._agrees(model, "/completions", {"prompt": PROBE_TEXT})
-        if model is None:
+
+async def probe_token_ids(
+    endpoint: Endpoint, remote: RemoteTokenizer, tokenizer: ChatTokenizer | None
+) -> AsyncIterator[Finding]:
+    """Compare our token ids with the engine's, first for plain text and then for chats."""
+    text = {"prompt": PROBE_TEXT}
+    candidate = tokenizer
+    try:
+        agrees = await _agrees(remote, candidate, "/completions", text)
+        if candidate is None:
             yield Finding("token-ids", "ok", "The engine tokenizes for us, which is exact but slower.")
             return
-        if not agrees and (plain := await asyncio.to_thread(model.as_written)):
-            model, agrees = plain, await self._agrees(plain, "/completions", {"prompt": PROBE_TEXT})
+        if not agrees and (unmodified := await asyncio.to_thread(load_as_written, candidate)):
+            candidate = unmodified
+            agrees = await _agrees(remote, candidate, "/completions", text)
         if agrees:
-            yield Finding("token-ids", "ok", f"{model.name} gives the engine's ids.")
-            yield await self._template(model)
+            yield Finding("token-ids", "ok", f"{candidate.name} gives the engine's ids.")
+            yield await _probe_chat_template(remote, candidate)
         else:
-            remedy = f"Set --tokenizer (Helm: tokenizer.hubName) to the one it runs, {self._endpoint.facts.root}."
-            yield Finding("token-ids", "failure", f"{model.name} gives other ids than the engine. {remedy}")
+            remedy = f"Set --tokenizer (Helm: tokenizer.hubName) to the one it runs, {endpoint.info.root}."
+            yield Finding("token-ids", "failure", f"{candidate.name} gives other ids than the engine. {remedy}")
+    except TokenizeError as error:
+        if tokenizer is None:
+            yield Finding("token-ids", "failure", f"With no tokenizer here, routing is only approximate. {error}")
+            return
+        yield Finding("token-ids", "warning", f"Our ids cannot be confirmed. {error}")
+        if not tokenizer.has_template:
+            yield _no_template(tokenizer, "Chats are routed only approximately.")
 
-    async def _template(self, model: ChatTokenizer) -> Finding:
-        verdicts = []
-        for body in _CHATS:
-            try:
-                verdicts.append(await self._agrees(model, "/chat/completions", body))
-            except TokenizeError as error:
-                # Not every template takes a system message, nor every engine tools.
-                if error.reason != "engine-refused":
-                    raise
-        if not verdicts:
-            return Finding("chat-template", "warning", "The engine takes no chats. It may need --chat-template.")
-        if not model.has_template:
-            return _no_template(model, "The engine tokenizes chats for us, which is exact but slower.")
-        if all(verdicts):
-            return Finding("chat-template", "ok", "Chats get the engine's ids.")
-        remedy = (
-            "Give the picker the engine's template with --chat-template, its --default-chat-template-kwargs with "
-            "--chat-template-kwargs (Helm: flags), and its time zone with TZ (Helm: env)."
-        )
-        return Finding("chat-template", "failure", f"The engine builds chat prompts differently. {remedy}")
 
-    async def _agrees(self, model: ChatTokenizer | None, path: str, body: dict[str, Any]) -> bool:
-        """Raises TokenizeError if the engine gives no ids."""
-        api = apis.find_api(path)
-        assert api
-        query = api.read(body, model)
-        theirs = await self._renderer.tokenize(api, query, json.dumps(body).encode())
+async def _probe_chat_template(remote: RemoteTokenizer, tokenizer: ChatTokenizer) -> Finding:
+    verdicts = []
+    for body in _CHATS:
         try:
-            return model is not None and np.array_equal(query.tokenized(model, None).sequences, theirs)
-        except TokenizeError:
-            return False
+            verdicts.append(await _agrees(remote, tokenizer, "/chat/completions", body))
+        except TokenizeError as error:
+            # Some templates refuse a system message, and some engines refuse tools. Those chats prove nothing.
+            if error.reason != "engine-refused":
+                raise
+    if not verdicts:
+        return Finding("chat-template", "warning", "The engine takes no chats. It may need --chat-template.")
+    if not tokenizer.has_template:
+        return _no_template(tokenizer, "The engine tokenizes chats for us, which is exact but slower.")
+    if all(verdicts):
+        return Finding("chat-template", "ok", "Chats get the engine's ids.")
+    remedy = (
+        "Give the picker the engine's template with --chat-template, its --default-chat-template-kwargs with "
+        "--chat-template-kwargs (Helm: flags), and its time zone with TZ (Helm: env)."
+    )
+    return Finding("chat-template", "failure", f"The engine builds chat prompts differently. {remedy}")
+
+
+async def _agrees(remote: RemoteTokenizer, tokenizer: ChatTokenizer | None, path: str, body: dict[str, Any]) -> bool:
+    """Raises TokenizeError if the engine gives no ids."""
+    api = apis.find_api(path)
+    assert api
+    query = api.read(body, tokenizer)
+    theirs = await remote.tokenize(api, query, json.dumps(body).encode())
+    try:
+        return tokenizer is not None and np.array_equal(query.tokenized(tokenizer, None).sequences, theirs)
+    except TokenizeError:
+        return False
 
 
 def _port(address: str) -> int:
     return int(address.rpartition(":")[2])
 
 
-def _no_template(model: ChatTokenizer, effect: str) -> Finding:
+def _no_template(tokenizer: ChatTokenizer, effect: str) -> Finding:
     remedy = "If the engine has one, give it with --chat-template (Helm: flags)."
-    return Finding("chat-template", "warning", f"{model.name} has no chat template. {effect} {remedy}")
+    return Finding("chat-template", "warning", f"{tokenizer.name} has no chat template. {effect} {remedy}")

@@ -41,6 +41,7 @@ class Operator:
         self._endpoints: list[EndpointSpec] | None = None  # The last list published. It is None until a pool is found.
         self._watch: Watch | None = None
         self._resync_wanted = asyncio.Event()
+        self.tried = asyncio.Event()  # It is set once the first resync has worked or failed.
 
     async def run(self) -> None:
         try:
@@ -68,6 +69,7 @@ class Operator:
                 problem += " The last known endpoints stay in use."
             delay = min(self._resync_interval, _RETRY_SECONDS)
         self._checks.report("membership", problem)
+        self.tried.set()
         return delay
 
     async def _read_pool(self) -> str | None:
@@ -104,7 +106,7 @@ class Operator:
                     raise
                 if error.status == 403:
                     hint = f"{error} This matters only if you use that resource."
-            self._checks.report("policies", hint, str(kind), only_a_hint=True)
+            self._checks.report("policies", hint, str(kind), hint=True)
         objectives = [body for kind in policies.OBJECTIVES for body in found.get(kind, ())]
         rewrites = [body for kind in policies.REWRITES for body in found.get(kind, ())]
         self._rules.objectives = self._objectives_from_flags | policies.priorities(objectives, self._pool_name)

@@ -1,1 +1,16 @@
-"""The model servers' side: their event sockets, replay, and what they say over HTTP."""
+"""The connections to the model servers: their KV events over ZeroMQ, and what they report over HTTP.
+
+- `manager`: starts a subscriber and a scraper for each endpoint. Start here.
+- `subscriber`: reads one engine's live events and applies them.
+- `sequencer`: puts event batches in order, and notices gaps and restarts.
+- `recovery`: fills a gap from the engine's replay buffer or from another replica's snapshot.
+- `sockets`: the ZeroMQ subscription and the replay request.
+- `ports`: decides which ports an engine's events are read from.
+- `scraper`: polls one engine's /metrics and /v1/models.
+- `gauges` and `info`: parse those answers.
+- `recorder`: writes them to the endpoint and to the load.
+- `client`: the HTTP client.
+
+To support another kind of engine, add its metric names to `gauges`, its way of reporting event ports to `info`, its
+event format to `index/decoding.py`, and any API of its own to `prompts/apis.py`.
+"""

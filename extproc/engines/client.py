@@ -1,33 +1,36 @@
-"""HTTP to the engines, with their API key, a deadline and a cap on what they may send back."""
+"""HTTP calls to the engines."""
 
-from collections.abc import Callable
+import contextlib
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from extproc.types import Endpoint
+from extproc.settings import SettingsError, read_file
+from extproc.types import Endpoint, EngineError
 
-_MAX_PAGE_BYTES, _MAX_IDS_BYTES = 4 * 2**20, 32 * 2**20
+_MAX_GET_BYTES = 4 * 2**20
+_MAX_POST_BYTES = 32 * 2**20  # The answer to a POST may hold a long prompt's token ids.
 _TIMEOUT_SECONDS = 2.0
 
 
-class EngineError(Exception):
-    """`status` is the engine's answer, or None if there was none."""
-
-    def __init__(self, message: str, status: int | None = None, refused: bool = False) -> None:
-        super().__init__(message)
-        self.status, self.refused = status, refused
-
-
 class EngineClient:
-    def __init__(self, api_key: Callable[[], str | None]) -> None:
-        self._api_key = api_key
-        # Idle connections are closed before vLLM closes them, at five seconds.
+    """Sends the engines' API key with each call, and limits how long an answer may take and how large it may be."""
+
+    def __init__(self, api_key_file: Path | None) -> None:
+        self._api_key_file = api_key_file
+        self._api_key = self._read_api_key()
+        # vLLM closes an idle connection after five seconds. Closing it first avoids sending a request into that race.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
 
     async def close(self) -> None:
         await self._session.close()
+
+    def reload_api_key(self) -> None:
+        # A Secret's file is briefly absent while it rotates, and the old key then stays in use.
+        with contextlib.suppress(SettingsError):
+            self._api_key = self._read_api_key()
 
     async def json(self, endpoint: Endpoint, path: str, body: bytes | None = None) -> Any:
         try:
@@ -38,9 +41,11 @@ class EngineClient:
     async def fetch(
         self, endpoint: Endpoint, path: str, body: bytes | None = None, seconds: float = _TIMEOUT_SECONDS
     ) -> bytes:
+        """GET the path, or POST if there is a body. Raises EngineError unless the answer is 200."""
         headers = {"accept-encoding": "identity", "content-type": "application/json"}
-        if key := self._api_key():
-            headers["authorization"] = f"Bearer {key}"
+        if self._api_key:
+            headers["authorization"] = f"Bearer {self._api_key}"
+        max_bytes = _MAX_GET_BYTES if body is None else _MAX_POST_BYTES
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
@@ -53,7 +58,7 @@ class EngineClient:
                 reply = bytearray()
                 async for chunk in response.content.iter_any():
                     reply += chunk
-                    if len(reply) > (_MAX_PAGE_BYTES if body is None else _MAX_IDS_BYTES):
+                    if len(reply) > max_bytes:
                         raise EngineError(f"{path} answered with too much", response.status)
         except (aiohttp.ClientError, TimeoutError) as error:
             refused = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
@@ -61,3 +66,11 @@ class EngineClient:
         if response.status != 200:
             raise EngineError(f"{path} answered {response.status}", response.status)
         return bytes(reply)
+
+    def _read_api_key(self) -> str | None:
+        if not self._api_key_file:
+            return None
+        key = read_file("--engine-api-key-file", self._api_key_file).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise SettingsError(f"--engine-api-key-file {self._api_key_file} must hold one line: the key")
+        return key

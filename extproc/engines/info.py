@@ -1,49 +1,106 @@
-"""Asks an engine what changes rarely: its models, and where it publishes events."""
+"""Asks an engine for what rarely changes: the models that it serves, and the ports where it publishes KV events."""
 
 import contextlib
-import json
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from extproc.engines.client import EngineClient, EngineError
-from extproc.types import Endpoint
+import msgspec
 
-Ports = tuple[int | None, int | None]  # Events and replay.
-_MISSHAPEN = (TypeError, LookupError, AttributeError, ValueError)
-
-
-async def read_models(client: EngineClient, endpoint: Endpoint) -> None:
-    """Raises EngineError."""
-    reply, facts = await client.json(endpoint, "/v1/models"), endpoint.facts
-    with contextlib.suppress(*_MISSHAPEN):
-        bases = [card for card in reply["data"] if not card.get("parent")]
-        facts.adapters = frozenset(str(card["id"]) for card in reply["data"] if card.get("parent"))
-        facts.models = frozenset(str(card["id"]) for card in bases)
-        facts.root = str(bases[0].get("root") or bases[0]["id"])
-        facts.context = max(int(bases[0].get("max_model_len") or 0), 0) or None
+from extproc.engines.client import EngineClient
+from extproc.types import Endpoint, EngineError, EngineInfo
 
 
-async def read_ports(client: EngineClient, endpoint: Endpoint) -> Ports | None:
-    """None if the engine does not say. No ports if it says that it publishes nothing."""
-    rank = endpoint.spec.rank
-    with contextlib.suppress(EngineError, *_MISSHAPEN):
-        sources = await client.json(endpoint, "/kv_event_sources")  # vLLM, with an entry for each of its ranks.
-        return _ports(sources.get(str(rank)) or next(iter(sources.values()), {}), 0)
-    with contextlib.suppress(EngineError, *_MISSHAPEN):
-        info = await client.json(endpoint, "/server_info")  # SGLang.
-        if described := info.get("kv_events"):
-            events, replay = described["endpoint_port_base"], described.get("replay_endpoint_port_base")
-            return _ports({"endpoint": f"tcp://:{events}", "replay_endpoint": f"tcp://:{replay}"}, rank)
-        config = info["kv_events_config"]
-        return _ports({"endpoint": "tcp://*:5557"} | json.loads(config), rank) if config else (None, None)
+class ReportedPorts(NamedTuple):
+    events: int | None  # It is None if the engine says that it publishes no events.
+    replay: int | None
+
+
+class _ModelCard(msgspec.Struct):
+    id: str | int
+    parent: Any = None  # Only a LoRA adapter has one.
+    root: str | None = None
+    max_model_len: int | None = None
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_ModelCard]
+
+
+class _VllmPublisher(msgspec.Struct):
+    """One rank's entry at /kv_event_sources."""
+
+    endpoint: str | None = None
+    replay_endpoint: str | None = None
+
+
+class _SglangEventPorts(msgspec.Struct):
+    endpoint_port_base: int | None = None
+    replay_endpoint_port_base: int | None = None
+
+
+class _SglangEventsConfig(msgspec.Struct):
+    endpoint: str | None = "tcp://*:5557"
+    replay_endpoint: str | None = None
+
+
+class _SglangServerInfo(msgspec.Struct):
+    """Newer releases give `kv_events`. Older ones only repeat their --kv-events-config flag, as a JSON string."""
+
+    kv_events: _SglangEventPorts | None = None
+    kv_events_config: str | msgspec.UnsetType | None = msgspec.UNSET
+
+
+async def read_info(client: EngineClient, endpoint: Endpoint) -> EngineInfo:
+    """Raises EngineError. If the answer is not a list of models, what we knew before is returned."""
+    reply = await client.json(endpoint, "/v1/models")
+    try:
+        cards = msgspec.convert(reply, _ModelList, strict=False).data
+    except msgspec.ValidationError:
+        return endpoint.info
+    bases = [card for card in cards if not card.parent]
+    models = frozenset(str(card.id) for card in bases)
+    adapters = frozenset(str(card.id) for card in cards if card.parent)
+    if not bases:
+        return replace(endpoint.info, models=models, adapters=adapters)
+    context = max(bases[0].max_model_len or 0, 0) or None
+    return EngineInfo(models, adapters, root=bases[0].root or str(bases[0].id), context=context)
+
+
+async def read_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts | None:
+    """Returns None if the engine does not say where it publishes."""
+    for read in (_read_vllm_ports, _read_sglang_ports):
+        with contextlib.suppress(EngineError, ValueError):
+            return await read(client, endpoint)
     return None
 
 
-def _ports(source: Any, rank: int) -> Ports:
-    """Only the port is taken: the host is always the endpoint's own."""
+async def _read_vllm_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts:
+    by_rank = msgspec.convert(await client.json(endpoint, "/kv_event_sources"), dict[str, _VllmPublisher])
+    publisher = by_rank.get(str(endpoint.spec.rank)) or next(iter(by_rank.values()), _VllmPublisher())
+    return ReportedPorts(_port(publisher.endpoint), _port(publisher.replay_endpoint))
 
-    def port(address: str | None) -> int | None:
-        scheme, _, rest = (address or "").partition("://")
-        number = rest.rpartition(":")[2]
-        return int(number) + rank if scheme == "tcp" and number.isdecimal() and int(number) + rank < 65536 else None
 
-    return port(source.get("endpoint")), port(source.get("replay_endpoint"))
+async def _read_sglang_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts | None:
+    """SGLang reports the ports of rank 0, and each further rank adds one."""
+    info = msgspec.convert(await client.json(endpoint, "/server_info"), _SglangServerInfo, strict=False)
+    rank = endpoint.spec.rank
+    if info.kv_events and info.kv_events.endpoint_port_base is not None:
+        ports = info.kv_events
+        return ReportedPorts(_offset(ports.endpoint_port_base, rank), _offset(ports.replay_endpoint_port_base, rank))
+    if info.kv_events_config is msgspec.UNSET:
+        return None
+    if not info.kv_events_config:
+        return ReportedPorts(None, None)
+    config = msgspec.json.decode(info.kv_events_config, type=_SglangEventsConfig)
+    return ReportedPorts(_port(config.endpoint, rank), _port(config.replay_endpoint, rank))
+
+
+def _port(address: str | None, rank: int = 0) -> int | None:
+    """Only the port of a ZeroMQ address is used, so that an engine cannot make us connect to another host."""
+    scheme, _, rest = (address or "").partition("://")
+    number = rest.rpartition(":")[2]
+    return _offset(int(number), rank) if scheme == "tcp" and number.isdecimal() else None
+
+
+def _offset(port: int | None, rank: int) -> int | None:
+    return port + rank if port is not None and 0 <= port < 65536 - rank else None

@@ -1,60 +1,72 @@
-"""Where each endpoint's events are to be had.
-
-A port named for the endpoint wins, then the flag's, then the one that the engine reports, then the usual one. Engines
-that share a host may come out with the same port, and listening to it for both would credit one's cache to the other.
-"""
+"""Decides which ports each endpoint's KV events are read from."""
 
 from dataclasses import dataclass
 
-from extproc.engines.info import Ports
+from extproc.engines.info import ReportedPorts
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
 from extproc.types import Endpoint, join_address
 
-USUAL_EVENTS_PORT = 5557
+_DEFAULT_EVENTS_PORT = 5557
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class EventSource:
+    """The `host:port` of an engine's event publisher, and of its replay buffer if it has one."""
+
     events: str
     replay: str | None
 
 
 class EventPorts:
-    def __init__(self, settings: Settings, checks: Checks) -> None:
-        self._settings, self._checks = settings, checks
-        self._reported: dict[Endpoint, Ports] = {}
-        self._claims: dict[str, set[Endpoint]] = {}
-        self._claimed: dict[Endpoint, str] = {}
+    """Takes the first port that is given by the endpoint's own options, the flags, the engine, or vLLM's default.
 
-    def reported(self, endpoint: Endpoint, ports: Ports | None) -> None:
+    Two engines on one host may end up with the same port. Subscribing to it for both would credit one engine's cache
+    to the other, so such a conflict fails a check, and the port is used only for an endpoint that alone names it.
+    """
+
+    def __init__(self, settings: Settings, checks: Checks) -> None:
+        self._settings = settings
+        self._checks = checks
+        self._reported: dict[Endpoint, ReportedPorts] = {}
+        self._users: dict[str, set[Endpoint]] = {}
+        self._addresses: dict[Endpoint, str] = {}
+
+    def set_reported(self, endpoint: Endpoint, ports: ReportedPorts | None) -> None:
         if ports:
             self._reported[endpoint] = ports
 
-    def choose(self, endpoint: Endpoint) -> Source | None:
-        member, settings = endpoint.spec, self._settings
-        flags = [port and port + member.rank for port in (settings.kv_events_port, settings.kv_replay_port)]
-        reported = self._reported.get(endpoint, (USUAL_EVENTS_PORT + member.rank, None))
-        events, replay = member.events_port or flags[0] or reported[0], member.replay_port or flags[1] or reported[1]
-        self._withdraw(endpoint)
+    def choose(self, endpoint: Endpoint) -> EventSource | None:
+        spec = endpoint.spec
+        reported = self._reported.get(endpoint, ReportedPorts(_DEFAULT_EVENTS_PORT + spec.rank, None))
+        events = spec.events_port or _plus_rank(self._settings.kv_events_port, spec.rank) or reported.events
+        replay = spec.replay_port or _plus_rank(self._settings.kv_replay_port, spec.rank) or reported.replay
+        self._release(endpoint)
         if not events:
             return None
-        address = self._claimed[endpoint] = join_address(member.host, events)
-        self._claims.setdefault(address, set()).add(endpoint)
-        rivals = self._claims[address] - {endpoint}
-        contested = any(rival.spec.events_port or not member.events_port for rival in rivals)
-        problem = (
-            f"Another endpoint may also publish at {address}. Give each its own port, as in HOST:PORT,events=PORT."
-        )
-        self._checks.report("event-ports", problem if contested else None, endpoint.address)
-        return None if contested else Source(address, join_address(member.host, replay) if replay else None)
+        address = join_address(spec.host, events)
+        self._addresses[endpoint] = address
+        self._users.setdefault(address, set()).add(endpoint)
+        others = self._users[address] - {endpoint}
+        if any(other.spec.events_port or not spec.events_port for other in others):
+            problem = (
+                f"Another endpoint may also publish at {address}. Give each its own port, as in HOST:PORT,events=PORT."
+            )
+            self._checks.report("event-ports", problem, endpoint.address)
+            return None
+        self._checks.report("event-ports", None, endpoint.address)
+        return EventSource(address, join_address(spec.host, replay) if replay else None)
 
-    def forget(self, endpoint: Endpoint) -> None:
-        self._withdraw(endpoint)
+    def remove(self, endpoint: Endpoint) -> None:
+        self._release(endpoint)
         self._reported.pop(endpoint, None)
 
-    def _withdraw(self, endpoint: Endpoint) -> None:
-        if address := self._claimed.pop(endpoint, None):
-            self._claims[address].discard(endpoint)
-            if not self._claims[address]:
-                del self._claims[address]
+    def _release(self, endpoint: Endpoint) -> None:
+        if address := self._addresses.pop(endpoint, None):
+            self._users[address].discard(endpoint)
+            if not self._users[address]:
+                del self._users[address]
+
+
+def _plus_rank(port: int | None, rank: int) -> int | None:
+    return port + rank if port else None

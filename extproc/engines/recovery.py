@@ -1,113 +1,148 @@
-"""Feeds one endpoint's index from its live batches, the engine's replay buffer, and other replicas' snapshots."""
+"""Recovers the KV events that we missed: at start-up, after a reconnect, and when the live stream has a gap.
+
+There are three sources, tried in this order:
+
+1. The engine's replay buffer, which holds its most recent batches.
+2. A snapshot in Redis, which is the index that another replica, or our predecessor, had built.
+3. None. The gap is skipped, and the blocks from before it become stale: they still attract requests, but they no
+   longer count as known to be cached.
+
+A snapshot is dangerous if it is from an earlier epoch of the engine, because a restart empties the cache and numbers
+the batches from zero again. So a snapshot is used only with evidence that it is of this epoch. Any of these will do:
+
+- The engine's start time is known both to us and to the snapshot, and is the same.
+- The replay buffer still holds the snapshot's last batch, with the same timestamp. The replay then also gives every
+  batch since, so nothing is missing.
+- A running replica has just confirmed that the snapshot matches its own index.
+
+Evidence against the snapshot always wins: a different start time, a different batch under its last number, or an
+engine that has not reached that number.
+"""
 
 import asyncio
-import time
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Literal, Protocol
 
-import zmq
-
-from extproc.engines import sockets
 from extproc.engines.sequencer import Sequencer
-from extproc.fleet import Fleet
-from extproc.index.decoding import decode
-from extproc.index.events import Batch, EventsLost
-from extproc.index.runs import STEP_BLOCKS
+from extproc.index.events import Batch
 from extproc.index.snapshot import Snapshot
-from extproc.index.unpacking import SMALL_BYTES
-from extproc.telemetry.metrics import Metrics
 from extproc.types import Endpoint
 
-_MESSAGE_BYTES = 256  # Even an empty message costs as much to decode as this many bytes.
-_REST_SECONDS = 0.005  # A request takes dozens of turns of the loop, and would otherwise wait for a step in each.
+# A peer may itself be a few batches behind when we first ask for its snapshot, so we ask more than once.
+_SNAPSHOT_ATTEMPTS = 3
+_SNAPSHOT_BACKOFF_SECONDS = 0.1
+
+# This asks the engine for its batches from a number on. It gives them, and whether the engine finished its answer.
+Replay = Callable[[int], Awaitable[tuple[list[tuple[int, Batch]], bool]]]
 
 
 class SnapshotSource(Protocol):
-    async def load(self, endpoint: Endpoint) -> Snapshot | None: ...
+    """What recovery needs from `replication`."""
+
+    async def load(self, endpoint: Endpoint) -> Snapshot | None:
+        """The stored snapshot, however old it is."""
 
     async def load_fresh(self, endpoint: Endpoint) -> Snapshot | None:
-        """One that a running replica has just vouched for."""
+        """The stored snapshot, if a running replica confirms that it is up to date."""
+
+    def restore(self, endpoint: Endpoint, snapshot: Snapshot) -> None:
+        """Replace the endpoint's index with the snapshot."""
+
+    def merge_history(self, endpoint: Endpoint, snapshot: Snapshot, blocks_too: bool) -> None:
+        """Add the snapshot's routing history to ours. With `blocks_too`, its blocks become history as well."""
 
 
 class Recovery:
-    def __init__(self, endpoint: Endpoint, fleet: Fleet, context: "zmq.Context[Any]", metrics: Metrics) -> None:
-        self._endpoint, self._fleet, self._context, self._metrics = endpoint, fleet, context, metrics
-        self.order = Sequencer()
-        self.replay_address: str | None = None
-        self._restarts = 0
-        self._unrested = 0  # Bytes decoded since `decode` last gave the event loop a turn.
+    """Feeds one endpoint's sequencer from replays and snapshots. `apply` applies what the sequencer can release."""
 
-    async def decode(self, payload: bytes) -> Batch:
-        self._unrested += len(payload) + _MESSAGE_BYTES
-        if self._unrested > SMALL_BYTES:
-            self._unrested = 0
-            await asyncio.sleep(0)
-        batch = decode(payload) if len(payload) <= SMALL_BYTES else await asyncio.to_thread(decode, payload)
-        if batch.errors:
-            self.garbled(batch.errors)
-        return batch
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        sequencer: Sequencer,
+        replay: Replay,
+        apply: Callable[[], Awaitable[None]],
+        snapshots: SnapshotSource | None,
+    ) -> None:
+        self._endpoint = endpoint
+        self._sequencer = sequencer
+        self._replay = replay
+        self._apply = apply
+        self._snapshots = snapshots
 
-    def garbled(self, events: int) -> None:
-        self._metrics.event_errors.inc(events)
-        self._endpoint.facts.garbled += events
-        self._endpoint.facts.garbled_at = self._fleet.clock()
+    async def fill_gap(self) -> Literal["replayed", "snapshot", "lost"]:
+        await self.catch_up()
+        if not self._sequencer.gap:
+            return "replayed"
+        if self._snapshots:
+            for attempt in range(_SNAPSHOT_ATTEMPTS):
+                await asyncio.sleep(attempt * _SNAPSHOT_BACKOFF_SECONDS)
+                snapshot = await self._snapshots.load_fresh(self._endpoint)
+                await self._adopt(snapshot, confirmed=True)
+                if not self._sequencer.gap:
+                    return "snapshot"
+                if snapshot is None:
+                    break
+        self._sequencer.skip_gap()
+        await self._apply()
+        return "lost"
 
-    async def release(self) -> None:
-        while self.order.ready:
-            if self._restarts != self.order.restarts:
-                self._restarts = self.order.restarts
-                self._metrics.restarts.inc()
-            events, batches = self.order.release(STEP_BLOCKS)
-            try:
-                self._fleet.apply(self._endpoint, events)
-            except Exception:
-                self._fleet.apply(self._endpoint, [EventsLost()])
-                raise
-            self._metrics.batches.inc(batches)
-            await asyncio.sleep(_REST_SECONDS if self.order.ready else 0)
-
-    async def replay(self) -> None:
+    async def catch_up(self) -> None:
+        """Replay from our last batch on. It takes several rounds if the engine restarted or its answer was cut off."""
+        sequencer = self._sequencer
         while True:
-            start, restarts = self.order.sequence or 0, self.order.restarts
-            batches, whole = await self._ask(start)
-            if not batches and not whole:
+            start = sequencer.sequence or 0
+            restarts = sequencer.restarts
+            batches, finished = await self._replay(start)
+            if not batches and not finished:
                 return
-            same_run = restarts == self.order.restarts and self.order.replayed(start, batches)
-            await self.release()
-            if same_run and (whole or (self.order.sequence or 0) <= start):
+            same_epoch = restarts == sequencer.restarts and sequencer.add_replayed(start, batches)
+            await self._apply()
+            made_progress = (sequencer.sequence or 0) > start
+            if same_epoch and (finished or not made_progress):
                 return
 
-    async def adopt(self, snapshot: Snapshot | None, vouched: bool = False) -> bool:
-        """Put a snapshot in the place of what we know, if it is of this run and leaves us no worse off.
+    async def load_snapshot(self) -> None:
+        """Take over the stored snapshot. If that may leave us behind, ask a running replica to update it first."""
+        if self._snapshots and not await self._adopt(await self._snapshots.load(self._endpoint), confirmed=False):
+            await self._adopt(await self._snapshots.load_fresh(self._endpoint), confirmed=True)
 
-        Returns whether we are then sure to be up to date: a replay went on from it, or it was vouched for.
-        """
+    async def _adopt(self, snapshot: Snapshot | None, confirmed: bool) -> bool:
+        """Take over the snapshot if it is of this epoch and no worse than ours. Returns whether we are up to date."""
         if snapshot is None:
             return False
-        at, restarts = snapshot.position, self.order.restarts
-        batches, whole = await self._ask(at.sequence) if at.sequence is not None else ([], False)
-        await self.release()
-        ours, reached = self.order.position, bool(batches) and batches[0][0] == at.sequence
-        bridged = reached and batches[0][1].stamp == at.stamp
-        dated = ours.started is not None and at.started is not None
-        other_run = (dated and ours.started != at.started) or (reached and not bridged) or (whole and not batches)
-        if other_run or restarts != self.order.restarts:
-            return False
-        trusted = dated or bridged or vouched
-        if not (trusted and (bridged or at.reach >= ours.reach) and at.sequence is not None):
-            if ours.sequence is None or (dated and at.since < ours.since):
-                # Blocks of this run that we cannot bridge to are still a better guess than none.
-                self._fleet.merge_history(self._endpoint, snapshot, time.time(), blocks_too=dated)
-            return vouched and at.sequence is None
-        if at.since > ours.since and not self.order.gap and at.reach <= ours.reach:
-            return False
-        self._fleet.restore(self._endpoint, snapshot, time.time())
-        self._metrics.snapshots.inc()
-        self.order.resume(at, batches)
-        await self.release()
-        return bridged or vouched
+        assert self._snapshots
+        sequencer = self._sequencer
+        theirs = snapshot.position
+        restarts = sequencer.restarts
+        batches, finished = await self._replay(theirs.sequence) if theirs.sequence is not None else ([], False)
+        await self._apply()
+        ours = sequencer.position
 
-    async def _ask(self, start: int) -> tuple[list[tuple[int, Batch]], bool]:
-        if not self.replay_address:
-            return [], False
-        payloads, whole = await sockets.replay(self._context, self.replay_address, start)
-        return [(sequence, await self.decode(payload)) for sequence, payload in payloads], whole
+        in_replay_buffer = bool(batches) and batches[0][0] == theirs.sequence
+        replay_continues_it = in_replay_buffer and batches[0][1].stamp == theirs.stamp
+        start_times_known = ours.started is not None and theirs.started is not None
+        other_epoch = (
+            (start_times_known and ours.started != theirs.started)
+            or (in_replay_buffer and not replay_continues_it)
+            or (finished and not batches)
+            or restarts != sequencer.restarts
+        )
+        if other_epoch:
+            return False
+
+        same_epoch = start_times_known or replay_continues_it or confirmed
+        # A snapshot that is behind us would lose the batches in between, unless the replay brings them back.
+        loses_nothing = replay_continues_it or theirs.reach >= ours.reach
+        if not same_epoch or not loses_nothing or theirs.sequence is None:
+            if ours.sequence is None or (start_times_known and theirs.since < ours.since):
+                # The snapshot knows of a time that we missed. As history, that is a better guess than nothing.
+                self._snapshots.merge_history(self._endpoint, snapshot, blocks_too=start_times_known)
+            return confirmed and theirs.sequence is None
+
+        has_later_gap = theirs.since > ours.since
+        if has_later_gap and not sequencer.gap and theirs.reach <= ours.reach:
+            return False
+        self._snapshots.restore(self._endpoint, snapshot)
+        sequencer.resume(theirs, batches)
+        await self._apply()
+        return replay_continues_it or confirmed

@@ -1,64 +1,68 @@
-"""The order of one engine's event batches: gaps, replays and restarts, as a state machine with no socket in it.
+"""Puts one engine's event batches in order, and notices gaps and restarts. It is a state machine with no socket.
 
-Batches go in as they come, live or replayed, and `release` gives their events out once each and in order. Where the
-engine restarted, or batches are lost for good, it puts a `Cleared` or a `Lost` among them.
+An engine numbers its batches from zero each time it starts. One such life of the engine is an *epoch*. Batches reach us
+live and by replay, so they may come twice or out of order. `release` gives their events out once each, in order. It
+inserts `AllBlocksCleared` where a new epoch begins, and `EventsLost` where a gap could not be filled.
 """
 
-from extproc.index.events import AllBlocksCleared, Batch, Event, EventsLost
-from extproc.index.runs import weight
+from extproc.index.events import AllBlocksCleared, Batch, Event, EventsLost, weight
 from extproc.index.snapshot import Position
 
 
 class Sequencer:
+    """Holds the batches that cannot be applied yet, and knows how far the index has got in the current epoch."""
+
     def __init__(self) -> None:
-        self.sequence: int | None = None  # The last batch released.
-        self.stamp: float | None = None  # Its time, by the engine's clock.
-        self.started: float | None = None  # When this run of the engine began, if it has told us.
+        self.sequence: int | None = None  # The number of the last batch that was released whole.
+        self.stamp: float | None = None  # That batch's timestamp, by the engine's clock.
+        self.started: float | None = None  # The engine's process start time, if its metrics have given it.
         self.restarts = 0
+        self._next = 0  # The number of the next batch to release.
+        self._released_events = 0  # How many events of that batch have been released already.
+        self._gapless_since = 0  # No batch is missing from this number on.
         self._last_live = -1
         self._waiting: dict[int, Batch] = {}
-        self._notices: list[Event] = []
-        self._next = 0
-        self._given = 0  # The events of the next batch that are already released.
-        self._since = 0
+        self._inserted: list[Event] = []  # The events of our own that go before the next batch.
 
     @property
     def position(self) -> Position:
-        return Position(self.started, self.sequence, self.stamp, self._since)
+        return Position(self.started, self.sequence, self.stamp, self._gapless_since)
 
     @property
-    def unsettled(self) -> bool:
-        """Whether the index does not match `position`: it has part of a batch, or has yet to hear of a notice."""
-        return bool(self._notices or self._given)
+    def between_positions(self) -> bool:
+        """Whether the index differs from `position`: it has part of a batch, or an inserted event is still to come."""
+        return bool(self._inserted or self._released_events)
 
     @property
-    def begun(self) -> bool:
+    def has_batches(self) -> bool:
         return self.sequence is not None or bool(self._waiting)
 
     @property
     def ready(self) -> bool:
-        return bool(self._notices) or self._next in self._waiting
+        """Whether `release` has anything to give."""
+        return bool(self._inserted) or self._next in self._waiting
 
     @property
     def gap(self) -> range | None:
-        """The sequence numbers that are missing before the batches that wait."""
+        """The numbers of the batches that are missing before those that wait."""
         if not self._waiting or self._next in self._waiting:
             return None
         return range(self._next, min(self._waiting))
 
-    def live(self, sequence: int, batch: Batch) -> None:
-        # A replay may have run ahead of the live stream, so an old number alone does not show a restart.
-        known = self._waiting[sequence].stamp if sequence in self._waiting else self.stamp
+    def add_live(self, sequence: int, batch: Batch) -> None:
+        # A replay may have run ahead of the live stream, so a number that we have seen is not proof of a restart. It
+        # is if the live stream itself went backwards, or if the batch is newer than the one that had its number.
         seen = sequence < self._next or sequence in self._waiting
-        if sequence < self._last_live or (seen and _later(batch.stamp, known)):
+        known_stamp = self._waiting[sequence].stamp if sequence in self._waiting else self.stamp
+        if sequence < self._last_live or (seen and _later(batch.stamp, known_stamp)):
             self.restart()
         self._last_live = sequence
         self._add(sequence, batch)
 
-    def replayed(self, start: int, batches: list[tuple[int, Batch]]) -> bool:
-        """Take the whole answer to a replay from `start`. Returns False if it showed a restart: then ask again.
+    def add_replayed(self, start: int, batches: list[tuple[int, Batch]]) -> bool:
+        """Take the answer to a replay from `start`. Returns False if it showed a restart, which needs a new replay.
 
-        Replays begin at the last batch that we have, because getting that same batch back proves it is the same run.
+        A replay starts at the last batch that we have, because getting that same batch back proves the epoch is ours.
         """
         if start == self.sequence and (not batches or (batches[0][0] == start and batches[0][1].stamp != self.stamp)):
             self.restart(keep_waiting=True)
@@ -67,46 +71,66 @@ class Sequencer:
             self._add(sequence, batch)
         return True
 
-    def running_since(self, started: float) -> None:
+    def set_start_time(self, started: float) -> None:
         if self.started not in (None, started):
             self.restart()
         self.started = started
 
     def restart(self, keep_waiting: bool = False) -> None:
+        """Begin a new epoch. `keep_waiting` is for when the waiting batches are already those of the new one."""
         self.restarts += 1
-        self.sequence = self.stamp = self.started = None
-        self._notices, self._next, self._given, self._since = [AllBlocksCleared()], 0, 0, 0
+        self.sequence = None
+        self.stamp = None
+        self.started = None
+        self._inserted = [AllBlocksCleared()]
+        self._next = 0
+        self._released_events = 0
+        self._gapless_since = 0
         if not keep_waiting:
             self._waiting.clear()
         self._last_live = max(self._waiting, default=-1)
 
     def skip_gap(self) -> None:
+        """Give up on the missing batches."""
         if gap := self.gap:
             if self.sequence is not None:
-                self._notices.append(EventsLost())
-            self._next = self._since = gap.stop
+                self._inserted.append(EventsLost())
+            self._next = gap.stop
+            self._gapless_since = gap.stop
 
-    def resume(self, at: Position, replayed: list[tuple[int, Batch]]) -> None:
-        """Go on from a snapshot."""
-        self.sequence, self.stamp, self._since, self._next = at.sequence, at.stamp, at.since, at.reach + 1
-        waiting, self._waiting, self._given = self._waiting, {}, 0
+    def resume(self, position: Position, replayed: list[tuple[int, Batch]]) -> None:
+        """Go on from a snapshot that the index has just taken over."""
+        self.sequence = position.sequence
+        self.stamp = position.stamp
+        self._gapless_since = position.since
+        self._next = position.reach + 1
+        self._released_events = 0
+        waiting = self._waiting
+        self._waiting = {}
         for sequence, batch in (*replayed, *waiting.items()):
             self._add(sequence, batch)
 
     def release(self, limit: int) -> tuple[list[Event], int]:
-        """The next events, of a weight of about `limit`, and the number of batches that they complete."""
-        events, self._notices, first = self._notices, [], self._next
+        """The next events, up to a total `weight` of about `limit`, and the number of batches that they complete."""
+        events = self._inserted
+        self._inserted = []
+        first = self._next
         while limit > 0 and (batch := self._waiting.get(self._next)):
-            while limit > 0 and self._given < len(batch.events):
-                events.append(event := batch.events[self._given])
-                self._given, limit = self._given + 1, limit - weight(event)
-            if self._given < len(batch.events):
+            while limit > 0 and self._released_events < len(batch.events):
+                event = batch.events[self._released_events]
+                events.append(event)
+                self._released_events += 1
+                limit -= weight(event)
+            if self._released_events < len(batch.events):
                 break
             del self._waiting[self._next]
-            self.sequence, self.stamp, self._given = self._next, batch.stamp, 0
+            self.sequence = self._next
+            self.stamp = batch.stamp
+            self._released_events = 0
             self._next += 1
-            if self._since and any(isinstance(event, AllBlocksCleared) for event in batch.events):
-                self._since = 0
+            # Once the engine has emptied its cache, batches that we missed before that no longer matter.
+            if self._gapless_since and any(isinstance(event, AllBlocksCleared) for event in batch.events):
+                self._gapless_since = 0
         return events, self._next - first
 
     def _add(self, sequence: int, batch: Batch) -> None:

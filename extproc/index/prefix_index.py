@@ -1,4 +1,4 @@
-"""The index of the whole pool: a prompt's keys, and how much of it each endpoint holds."""
+"""The index of the whole pool: it makes a prompt's block keys, and finds how many of them each endpoint holds."""
 
 import functools
 
@@ -9,20 +9,22 @@ from extproc.index.holders import Holders
 from extproc.index.keys import BlockHasher
 from extproc.types import BlockKeys, Clock, Endpoint, Overlap, Prompt, RequestKeys
 
-BYTES_PER_ENTRY = 100  # Both tables together, at their emptiest after growing.
+BYTES_PER_ENTRY = 100  # An entry takes this much in both tables together when they have just grown and are emptiest.
 
 
 class Index:
+    """Holds an `EndpointCache` for each endpoint, and the one table of holders that they all keep up to date."""
+
     def __init__(self, secret: bytes, clock: Clock, max_bytes: int = 2**30) -> None:
-        self._keyer = BlockHasher(secret)
-        self._unsalted = functools.lru_cache(64)(self._keyer.root)
+        self._hasher = BlockHasher(secret)
+        self._unsalted_root = functools.lru_cache(64)(self._hasher.root)
         self._holders = Holders()
         self._clock = clock
         self._max_entries = max_bytes // BYTES_PER_ENTRY
         self._caches: dict[Endpoint, EndpointCache] = {}
-        self._block_sizes = np.zeros(0, np.intp)  # By slot; 0 for a free one.
+        self._block_sizes = np.zeros(0, np.intp)  # This is indexed by slot, and a free slot has 0.
         self._distinct_sizes: set[int] = set()
-        self.dropped = 0  # Entries given up to stay within `max_bytes`.
+        self.dropped = 0  # The number of entries evicted to stay within `max_bytes`.
 
     def __getitem__(self, endpoint: Endpoint) -> EndpointCache:
         return self._caches[endpoint]
@@ -32,7 +34,7 @@ class Index:
         return self._holders.nbytes + sum(cache.blocks.nbytes + cache.history.nbytes for cache in self._caches.values())
 
     def add(self, endpoint: Endpoint) -> None:
-        self._caches[endpoint] = EndpointCache(endpoint.slot, self._keyer, self._holders, self._clock)
+        self._caches[endpoint] = EndpointCache(endpoint.slot, self._hasher, self._holders, self._clock)
         self._block_sizes = np.pad(self._block_sizes, (0, max(endpoint.slot + 1 - len(self._block_sizes), 0)))
         self.changed(endpoint)
 
@@ -41,42 +43,55 @@ class Index:
         self._set_block_size(endpoint, 0)
 
     def changed(self, endpoint: Endpoint) -> None:
-        """Call after writing to an endpoint's cache, which may have learned its block size."""
+        """Call this after writing to an endpoint's cache, because the write may have changed its block size."""
         self._set_block_size(endpoint, self._caches[endpoint].block_size)
 
     def has_adapter(self, name: str) -> bool:
-        root = self._keyer.root(name, None)
+        """Whether any endpoint's events have named this LoRA adapter."""
+        root = self._hasher.root(name, None)
         return any(root in cache.adapters for cache in self._caches.values())
 
-    def digest(self, session: str) -> int:
-        return int.from_bytes(self._keyer.root(None, session, "session")[:8])
+    def session_digest(self, session: str) -> int:
+        """A keyed hash of a session header, so that its value is never stored or shared."""
+        return int.from_bytes(self._hasher.root(None, session, "session")[:8])
 
-    def keys(self, prompt: Prompt, adapter: str | None) -> RequestKeys:
+    def request_keys(self, prompt: Prompt, adapter: str | None) -> RequestKeys:
         space = "bytes" if prompt.source == "approximate" else "tokens"
-        root = self._keyer.root(adapter, prompt.salt, space) if prompt.salt else self._unsalted(adapter, None, space)
-        sequences = prompt.sequences
-        return RequestKeys(
-            prompt, lambda size: [BlockKeys(self._keyer.extend(root, s, size), size, len(s)) for s in sequences]
-        )
+        # Salts are not cached, because clients choose them and they must not stay in memory.
+        root_of = self._hasher.root if prompt.salt else self._unsalted_root
+        root = root_of(adapter, prompt.salt or None, space)
+        return RequestKeys(root, prompt.sequences, prompt.length, prompt.exact, prompt.reads_cache)
+
+    def block_keys(self, keys: RequestKeys, block_size: int) -> list[BlockKeys]:
+        """The keys of each prompt of the request at this block size. They are made once, and kept in `keys`."""
+        if block_size not in keys.by_block_size:
+            keys.by_block_size[block_size] = [
+                BlockKeys(self._hasher.extend(keys.root, tokens, block_size), block_size, len(tokens))
+                for tokens in keys.sequences
+            ]
+        return keys.by_block_size[block_size]
 
     def overlap(self, keys: RequestKeys) -> Overlap:
+        """How much of each prompt each endpoint holds, by its events and by routing history."""
         width = len(self._block_sizes)
-        tokens = np.zeros((2, keys.count, width))
+        tokens = np.zeros((2, len(keys.sequences), width))
         for size in self._distinct_sizes:
+            # In a pool with several block sizes, each endpoint is credited only at its own.
             scale = size if len(self._distinct_sizes) == 1 else size * (self._block_sizes == size)
-            for row, chain in enumerate(keys.at(size)):
-                tokens[:, row] += scale * self._holders.depths(chain.array()[: chain.reusable], width)
+            for row, blocks in enumerate(self.block_keys(keys, size)):
+                tokens[:, row] += scale * self._holders.depths(blocks.array()[: blocks.reusable], width)
         return Overlap(tokens[0], tokens[1])
 
-    def resident(self, endpoint: Endpoint, chain: BlockKeys) -> int:
-        """Leading blocks of the chain that events place on the endpoint's GPU, the last one included."""
-        return int(self._holders.depths(chain.array(), len(self._block_sizes))[0, endpoint.slot])
+    def resident(self, endpoint: Endpoint, blocks: BlockKeys) -> int:
+        """The number of leading blocks that events place on the endpoint's GPU, counting the prompt's last block."""
+        return int(self._holders.depths(blocks.array(), len(self._block_sizes))[0, endpoint.slot])
 
     def maintain(self) -> None:
-        """Expire old history and keep within the memory limit. To be called about once a second."""
+        """Expire old history and keep within the memory limit. Call this about once a second."""
         for cache in self._caches.values():
             cache.expire()
-        if (entries := self._entries()) > self._max_entries:
+        entries = self._entries()
+        if entries > self._max_entries:
             for cache in self._caches.values():
                 cache.trim(0.95 * self._max_entries / entries)
             self.dropped += entries - self._entries()

@@ -1,1 +1,10 @@
-"""Load."""
+"""How busy and how healthy each endpoint is. Nothing here does I/O, and every class takes its clock as an argument.
+
+- `tracker`: the requests in flight on every endpoint, from all replicas. Start here.
+- `endpoint`: the prompts in flight on one endpoint, and how much of each is still to be computed.
+- `pending`: finds prompts in flight that share a prefix with a new one.
+- `caches`: joins the index to the prompts in flight, for lookups and for KV events.
+- `capacity`: corrects the tracked load with the engines' own gauges.
+- `outliers`: ejects endpoints whose requests fail.
+- `accuracy`: counts how well events and cache hits match what we expected.
+"""

@@ -1,82 +1,131 @@
-"""How full each endpoint is: the ledger, with what only the engine's gauges can show.
+"""How full each endpoint is: the load that we track, corrected by what only the engine's gauges can show.
 
-The ledger is always current and the gauges are a second old, so a gauge is never used as it is. Each reading only
-teaches us a correction: traffic that bypassed the picker, memory taken by output, and a queue inside the engine.
-Stale gauges mean no correction, and never a full endpoint.
+The tracker is always current, but it knows only the prompts that kvpick routed. The engine's gauges cover everything,
+but they are up to a second old, and routing on them directly would send a whole burst to whichever engine looked idle
+at the last scrape. So a gauge is never used as the load. Each reading is compared with the tracker at that moment, and
+only the difference is kept:
+
+- Requests that the engine counts and we do not have bypassed the picker. They are added to the load, with their memory.
+- With no such requests, cache usage beyond the prompts that we know of is generated output. That gives an estimate of
+  how much cache one more request will take.
+- If requests are waiting in the engine, it is running as many as it can. That gives its limit on concurrent requests,
+  so we can tell how many wait there as our own count changes.
+
+If no reading comes for three seconds, the first and last corrections are dropped. So an engine whose /metrics has
+stopped answering never stays marked as full.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from extproc.types import Floats
+from extproc.load.tracker import LoadTracker
+from extproc.types import Clock, Endpoint, Floats
 
-STEP_TOKENS = 8192  # What an engine computes in one step. With more queued, a new prompt cannot begin.
-_LONG_QUEUE = 5
+_STEP_TOKENS = 8192  # An engine prefills about this much in one step. With more queued, a new prompt has to wait.
+_LONG_QUEUE = 5  # An engine with this many waiting requests counts as full.
 _STALE_SECONDS = 3.0
-_FIRST_OUTPUT_TOKENS = 256.0
+_INITIAL_OUTPUT_TOKENS = 256.0
 
 
 @dataclass(slots=True)
-class Load:
-    """By slot."""
+class PoolLoad:
+    """The corrected load. Each array is indexed by endpoint slot."""
 
     requests: Floats
-    tokens: Floats  # Distinct prompt tokens of those requests.
-    queued: Floats  # Prompt tokens still to compute.
-    pairs: Floats  # Each of those tokens, times the tokens before it.
-    memory: Floats  # Cache tokens that the requests hold or will need.
-    capacity: Floats  # Infinite where unknown.
-    output: Floats  # Cache tokens that one more request will take beyond its prompt.
-    waiting: Floats  # Requests queued inside the engine.
+    tokens: Floats  # The distinct prompt tokens of those requests.
+    queued: Floats  # The prompt tokens that are still to be computed.
+    attention_pairs: Floats  # The sum, over the queued tokens, of the tokens before each one.
+    memory: Floats  # The cache tokens that the requests hold or will need.
+    capacity: Floats  # The cache's size in tokens. It is infinite if unknown.
+    output: Floats  # The cache tokens that one more request will take beyond its prompt.
+    waiting: Floats  # The requests that are queued inside the engine.
 
     def pressure(self) -> Floats:
-        """From 1 up, the endpoint cannot begin another request."""
-        return np.maximum(
-            np.maximum(self.queued / STEP_TOKENS, self.waiting / _LONG_QUEUE), self.memory / self.capacity
-        )
+        """How close each endpoint is to its tightest limit. At 1 or more, it cannot begin another request."""
+        queues = np.maximum(self.queued / _STEP_TOKENS, self.waiting / _LONG_QUEUE)
+        return np.maximum(queues, self.memory / self.capacity)
 
 
 class Capacity:
-    def __init__(self) -> None:
-        self._rows = np.zeros((6, 0))
+    """Keeps each endpoint's cache size and the corrections from its last gauge reading."""
+
+    def __init__(self, tracker: LoadTracker, clock: Clock) -> None:
+        self._tracker = tracker
+        self._clock = clock
         self._read_at: dict[int, float] = {}
+        self._cache_tokens = np.zeros(0)
+        self._output_tokens = np.zeros(0)
+        self._bypass_requests = np.zeros(0)
+        self._bypass_tokens = np.zeros(0)
+        self._bypass_waiting = np.zeros(0)
+        self._max_running = np.zeros(0)
 
-    def add(self, slot: int) -> None:
-        self._rows = np.pad(self._rows, ((0, 0), (0, max(slot + 1 - self._rows.shape[1], 0))))
-        self._rows[:2, slot] = np.inf, _FIRST_OUTPUT_TOKENS
-        self._forget(slot)
+    def add(self, endpoint: Endpoint) -> None:
+        slot = endpoint.slot
+        growth = (0, max(slot + 1 - len(self._cache_tokens), 0))
+        self._cache_tokens = np.pad(self._cache_tokens, growth)
+        self._output_tokens = np.pad(self._output_tokens, growth)
+        self._bypass_requests = np.pad(self._bypass_requests, growth)
+        self._bypass_tokens = np.pad(self._bypass_tokens, growth)
+        self._bypass_waiting = np.pad(self._bypass_waiting, growth)
+        self._max_running = np.pad(self._max_running, growth)
+        self._cache_tokens[slot] = np.inf
+        self._output_tokens[slot] = _INITIAL_OUTPUT_TOKENS
+        self._drop_corrections(slot)
 
-    def describe(self, slot: int, tokens: int) -> None:
-        self._rows[0, slot] = tokens
+    def set_cache_size(self, endpoint: Endpoint, tokens: int) -> None:
+        self._cache_tokens[endpoint.slot] = tokens
 
-    def observe(
-        self, slot: int, now: float, running: float, waiting: float, usage: float | None, ledger: Floats, peak: int
-    ) -> None:
-        """`ledger` is the slot's column of the ledger, and `peak` its most requests since the last reading."""
-        requests, tokens, queued, _ = ledger
-        capacity, output = self._rows[:2, slot]
-        # The gauge may still count requests that have just ended, hence the peak.
-        hidden = max(running + waiting - peak, 0)
-        excess = max(min(usage, 1) * capacity - (tokens - queued), 0) if usage and capacity < np.inf else 0.0
-        if excess and requests and running and not hidden:
-            output += 0.3 * (min(excess / running, capacity / 4) - output)
-        hidden_tokens = max(excess - output * requests, 0) if hidden else 0
-        # An engine with a queue is running all that it can, so whatever is beyond that number waits.
-        at_once = hidden + requests - waiting if waiting else np.inf
-        self._rows[1:, slot] = output, hidden, hidden_tokens, min(hidden, waiting), at_once
-        self._read_at[slot] = now
+    def observe(self, endpoint: Endpoint, running: float, waiting: float, usage: float | None) -> None:
+        """Take a reading of the engine's gauges. `usage` is the share of its cache that running requests hold."""
+        slot = endpoint.slot
+        load = self._tracker[endpoint]
+        requests, tokens, queued, _ = self._tracker.totals()[:, slot]
+        capacity = self._cache_tokens[slot]
+        output = self._output_tokens[slot]
 
-    def expire(self, now: float) -> None:
-        for slot in [slot for slot, at in self._read_at.items() if now - at > _STALE_SECONDS]:
-            self._forget(slot)
+        # The gauges may still count requests that have just ended, so they are compared with our peak.
+        bypassing = max(running + waiting - load.peak_requests, 0)
+        load.peak_requests = load.requests
 
-    def load(self, ledger: Floats, typical_prompt: float) -> Load:
-        capacity, output, hidden, hidden_tokens, hidden_waiting, at_once = self._rows
-        requests, tokens = ledger[0] + hidden, ledger[1] + hidden_tokens
-        queued, memory = ledger[2] + hidden_waiting * typical_prompt, tokens + ledger[0] * output
-        return Load(requests, tokens, queued, ledger[3], memory, capacity, output, np.maximum(requests - at_once, 0))
+        unexplained_tokens = 0.0
+        if usage and capacity < np.inf:
+            unexplained_tokens = max(min(usage, 1) * capacity - (tokens - queued), 0)
+        if unexplained_tokens and requests and running and not bypassing:
+            output += 0.3 * (min(unexplained_tokens / running, capacity / 4) - output)
 
-    def _forget(self, slot: int) -> None:
-        self._rows[2:, slot] = 0, 0, 0, np.inf
+        self._output_tokens[slot] = output
+        self._bypass_requests[slot] = bypassing
+        self._bypass_tokens[slot] = max(unexplained_tokens - output * requests, 0) if bypassing else 0
+        self._bypass_waiting[slot] = min(bypassing, waiting)
+        self._max_running[slot] = bypassing + requests - waiting if waiting else np.inf
+        self._read_at[slot] = self._clock()
+
+    def expire(self) -> None:
+        now = self._clock()
+        for slot, read_at in list(self._read_at.items()):
+            if now - read_at > _STALE_SECONDS:
+                self._drop_corrections(slot)
+
+    def load(self) -> PoolLoad:
+        tracked_requests, tracked_tokens, tracked_queued, attention_pairs = self._tracker.totals()
+        requests = tracked_requests + self._bypass_requests
+        tokens = tracked_tokens + self._bypass_tokens
+        return PoolLoad(
+            requests=requests,
+            tokens=tokens,
+            queued=tracked_queued + self._bypass_waiting * self._tracker.typical_prefill,
+            attention_pairs=attention_pairs,
+            memory=tokens + tracked_requests * self._output_tokens,
+            capacity=self._cache_tokens,
+            output=self._output_tokens,
+            waiting=np.maximum(requests - self._max_running, 0),
+        )
+
+    def _drop_corrections(self, slot: int) -> None:
+        self._bypass_requests[slot] = 0
+        self._bypass_tokens[slot] = 0
+        self._bypass_waiting[slot] = 0
+        self._max_running[slot] = np.inf
         self._read_at.pop(slot, None)

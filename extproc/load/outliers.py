@@ -1,78 +1,98 @@
-"""Keeps traffic away from an endpoint that fails. Having no queue, it would otherwise look like the best one.
+"""Outlier detection: keeps traffic away from an endpoint whose requests fail.
 
-A few failures close together bench it. It then gets one request after each pause, and a success brings it back.
+Such an endpoint has no queue, so by load alone it would look like the best one.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+from cachetools import TTLCache
 
 from extproc.types import Clock, Endpoint, Slots
 
-_BENCH_AT = 2.5
-_KINDS_KEPT, _KIND_SECONDS = 1024, 60.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
+_EJECT_AT_FAILURES = 2.5
+_FAILURES_KEPT_BY_A_SUCCESS = 0.7
+_FIRST_EJECTION_SECONDS = 1.0
+_LONGEST_EJECTION_SECONDS = 10.0
+_MAX_SIGNATURES = 1024
+_SIGNATURE_SECONDS = 60.0
 
 
 @dataclass(slots=True)
-class _Record:
-    strikes: float = 0.0
-    pause: float = _FIRST_PAUSE
-    until: float = 0.0
+class _Health:
+    failures: float = 0.0
+    ejection_seconds: float = _FIRST_EJECTION_SECONDS
+    ejected_until: float = 0.0
 
 
 class OutlierDetector:
+    """Ejects an endpoint after three failures close together.
+
+    When an ejection ends, the endpoint gets one trial request and is ejected again for twice as long. A success ends
+    the ejection at once.
+
+    A request's *signature* is a hash of its path, model and API key. Every endpoint should accept or refuse requests
+    with the same signature alike.
+    """
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._records: dict[Endpoint, _Record] = {}
-        self._served: dict[int, tuple[Endpoint, float]] = {}
+        self._health: dict[Endpoint, _Health] = {}  # Only endpoints that have failed lately are here.
+        self._accepted_by: TTLCache[int, Endpoint] = TTLCache(_MAX_SIGNATURES, _SIGNATURE_SECONDS, clock)
 
     def failing(self) -> list[Endpoint]:
-        return [endpoint for endpoint, record in self._records.items() if record.strikes >= _BENCH_AT]
+        """The endpoints that are ejected, or that are due for a trial request."""
+        return [endpoint for endpoint, health in self._health.items() if health.failures >= _EJECT_AT_FAILURES]
 
-    def benched(self) -> list[int]:
+    def ejected(self) -> list[int]:
+        """The slots that must get no request at the moment."""
         now = self._clock()
-        return [endpoint.slot for endpoint, record in self._records.items() if record.until > now]
+        return [endpoint.slot for endpoint, health in self._health.items() if health.ejected_until > now]
 
     def usable(self, slots: Slots) -> Slots:
-        """`slots` without the benched ones, unless that would leave none."""
-        rest = slots[~np.isin(slots, benched)] if (benched := self.benched()) else slots
+        """`slots` without the ejected ones, unless that would leave none."""
+        ejected = self.ejected()
+        if not ejected:
+            return slots
+        rest = slots[~np.isin(slots, ejected)]
         return rest if len(rest) else slots
 
-    def is_own_fault(self, endpoint: Endpoint, kind: int, status: int) -> bool:
-        """An unknown model or key is the client's mistake, unless another endpoint has just accepted the same."""
+    def is_endpoints_fault(self, endpoint: Endpoint, signature: int, status: int) -> bool:
+        """An unknown model or a wrong key is the client's fault, unless another endpoint has just accepted the same."""
         if status in (401, 403, 404):
-            other, when = self._served.get(kind, (endpoint, 0.0))
-            return other is not endpoint and self._clock() - when < _KIND_SECONDS
+            return self._accepted_by.get(signature, endpoint) is not endpoint
         return status >= 500 or status == 429
 
     def picked(self, endpoint: Endpoint) -> None:
-        if (record := self._records.get(endpoint)) and record.strikes >= _BENCH_AT:
-            record.pause = min(2 * record.pause, _LONGEST_PAUSE)
-            record.until = self._clock() + record.pause
+        """If this is a failing endpoint's trial request, eject it again until that request has succeeded."""
+        health = self._health.get(endpoint)
+        if health and health.failures >= _EJECT_AT_FAILURES:
+            health.ejection_seconds = min(2 * health.ejection_seconds, _LONGEST_EJECTION_SECONDS)
+            health.ejected_until = self._clock() + health.ejection_seconds
 
     def failed(self, endpoint: Endpoint) -> None:
-        record = self._records.setdefault(endpoint, _Record())
-        record.strikes = min(record.strikes + 1, _BENCH_AT + 1)
-        if record.strikes >= _BENCH_AT:
-            record.until = self._clock() + record.pause
+        health = self._health.setdefault(endpoint, _Health())
+        health.failures = min(health.failures + 1, _EJECT_AT_FAILURES + 1)
+        if health.failures >= _EJECT_AT_FAILURES:
+            health.ejected_until = self._clock() + health.ejection_seconds
 
-    def succeeded(self, endpoint: Endpoint, kind: int) -> None:
-        """Strikes fade and do not vanish, so an endpoint that fails every other request is benched too."""
-        self._served.pop(kind, None)
-        self._served[kind] = endpoint, self._clock()
-        if len(self._served) > _KINDS_KEPT:
-            del self._served[next(iter(self._served))]
-        if record := self._records.get(endpoint):
-            record.strikes *= 0.7
-            record.pause, record.until = _FIRST_PAUSE, 0.0
-            if record.strikes < 0.1:
-                self.forget(endpoint)
+    def succeeded(self, endpoint: Endpoint, signature: int) -> None:
+        self._accepted_by[signature] = endpoint
+        if health := self._health.get(endpoint):
+            # A success lowers the count and does not reset it, so failing every other request also leads to ejection.
+            health.failures *= _FAILURES_KEPT_BY_A_SUCCESS
+            health.ejection_seconds = _FIRST_EJECTION_SECONDS
+            health.ejected_until = 0.0
+            if health.failures < 0.1:
+                self.reset(endpoint)
 
-    def forget(self, endpoint: Endpoint) -> None:
-        self._records.pop(endpoint, None)
+    def reset(self, endpoint: Endpoint) -> None:
+        self._health.pop(endpoint, None)
 
     def remove(self, endpoint: Endpoint) -> None:
-        """What only an endpoint that left would accept is no fault of those that remain."""
-        self.forget(endpoint)
-        self._served = {kind: served for kind, served in self._served.items() if served[0] is not endpoint}
+        """A model may leave the pool with its endpoint, and the 404s that follow are no fault of the others."""
+        self.reset(endpoint)
+        self._accepted_by.expire()
+        for signature, accepted_by in list(self._accepted_by.items()):
+            if accepted_by is endpoint:
+                self._accepted_by.pop(signature, None)

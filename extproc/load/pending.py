@@ -1,58 +1,69 @@
-"""Finds the prompts in flight that a new prompt could share unconfirmed blocks with.
-
-Thousands may begin with the same system prompt, so each is filed under its first unconfirmed block, and then in sorted
-order, where a prompt's longest shared prefix is with a neighbour.
-"""
+"""Finds prompts in flight that share a prefix with a new prompt, before KV events have announced that prefix."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
+from extproc.index.prefix_index import Index
 from extproc.load.endpoint import InFlightPrompt
 from extproc.types import BlockKeys, RequestKeys
 
+_BySlot = dict[int, list[InFlightPrompt]]
+
 
 class PendingPrefixes:
-    def __init__(self) -> None:
-        # By block size and position, then by the key at that position, then by endpoint slot.
-        self._files: dict[tuple[int, int], dict[int, dict[int, list[InFlightPrompt]]]] = {}
+    """Lists each prompt in flight under the key of its first unconfirmed block.
+
+    Thousands of prompts may begin with the same cached system prompt, so listing them by their first block would make
+    a lookup visit them all. Under one key they are sorted, so the longest shared prefix is with a neighbour.
+    """
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        # The outer key is a block size and a position. The next is the block key at that position.
+        self._prompts: dict[tuple[int, int], dict[int, _BySlot]] = {}
         self._positions: dict[InFlightPrompt, int] = {}
 
-    def file(self, part: InFlightPrompt) -> None:
-        """Call again whenever more of it may have been confirmed."""
-        chain, at = part.chain, part.confirmed
-        if self._positions.get(part) == at:
+    def update(self, prompt: InFlightPrompt) -> None:
+        """Add the prompt, or move it if more of its blocks have been confirmed."""
+        blocks = prompt.blocks
+        position = prompt.confirmed
+        if self._positions.get(prompt) == position:
             return
-        self.remove(part)
-        if at < len(chain.keys):
-            self._positions[part] = at
-            by_slot = self._files.setdefault((chain.block_size, at), {}).setdefault(chain.keys[at], {})
-            insort(by_slot.setdefault(part.endpoint.slot, []), part, key=_order)
+        self.remove(prompt)
+        if position < len(blocks.keys):
+            self._positions[prompt] = position
+            by_key = self._prompts.setdefault((blocks.block_size, position), {})
+            by_slot = by_key.setdefault(blocks.keys[position], {})
+            insort(by_slot.setdefault(prompt.endpoint.slot, []), prompt, key=_sort_key)
 
-    def remove(self, part: InFlightPrompt) -> None:
-        if (at := self._positions.pop(part, None)) is None:
+    def remove(self, prompt: InFlightPrompt) -> None:
+        position = self._positions.pop(prompt, None)
+        if position is None:
             return
-        place, key, slot = (part.chain.block_size, at), part.chain.keys[at], part.endpoint.slot
-        by_key = self._files[place]
-        by_key[key][slot].remove(part)
+        place = (prompt.blocks.block_size, position)
+        key = prompt.blocks.keys[position]
+        slot = prompt.endpoint.slot
+        by_key = self._prompts[place]
+        by_key[key][slot].remove(prompt)
         if not by_key[key][slot]:
             del by_key[key][slot]
         if not by_key[key]:
             del by_key[key]
         if not by_key:
-            del self._files[place]
+            del self._prompts[place]
 
     def shared(self, keys: RequestKeys, row: int) -> Iterator[tuple[int, int]]:
-        """Endpoint slots, each with tokens of this prompt of the request that will be there. A slot may repeat."""
-        chain: BlockKeys | None = None
-        for (block_size, at), by_key in self._files.items():
-            if chain is None or chain.block_size != block_size:
-                chain = keys.at(block_size)[row]
-            if at < chain.reusable and (by_slot := by_key.get(chain.keys[at])):
-                for slot, parts in by_slot.items():
-                    near = bisect_left(parts, chain.packed, key=_order)
-                    tokens = max(chain.shared(part.chain) for part in parts[max(near - 1, 0) : near + 1])
-                    yield slot, min(tokens, chain.reusable * block_size)
+        """Yields slots, each with how many tokens of the request's prompt `row` will be there. A slot may repeat."""
+        blocks: BlockKeys | None = None
+        for (block_size, position), by_key in self._prompts.items():
+            if blocks is None or blocks.block_size != block_size:
+                blocks = self._index.block_keys(keys, block_size)[row]
+            if position < blocks.reusable and (by_slot := by_key.get(blocks.keys[position])):
+                for slot, prompts in by_slot.items():
+                    near = bisect_left(prompts, blocks.packed, key=_sort_key)
+                    tokens = max(blocks.shared(prompt.blocks) for prompt in prompts[max(near - 1, 0) : near + 1])
+                    yield slot, min(tokens, blocks.reusable * block_size)
 
 
-def _order(part: InFlightPrompt) -> bytes:
-    return part.chain.packed
+def _sort_key(prompt: InFlightPrompt) -> bytes:
+    return prompt.blocks.packed

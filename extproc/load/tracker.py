@@ -1,7 +1,8 @@
-"""The work in flight on every endpoint. A request is booked as it is routed and released exactly once.
+"""The requests in flight on every endpoint. Each is added as it is routed, and released exactly once.
 
-The ledger also bridges the time between routing a prompt and hearing of it: blocks that events have not confirmed
-count as present, until two seconds after a good end. What is unconfirmed even then becomes routing history.
+The tracker also covers the time between routing a prompt and its KV events. Blocks that no event has confirmed yet
+count as cached on their endpoint, until two seconds after the request ends well. If they are unconfirmed even then,
+they move to the index as routing history.
 """
 
 from collections import deque
@@ -11,174 +12,217 @@ from itertools import count
 
 import numpy as np
 
+from extproc.index.prefix_index import Index
 from extproc.load.endpoint import EndpointLoad, InFlightPrompt
 from extproc.load.pending import PendingPrefixes
-from extproc.types import Clock, Endpoint, Floats, Outcome, RequestKeys, Words
+from extproc.types import BlockKeys, Clock, Endpoint, Floats, Outcome, Overlap, RequestKeys, Words
 
-LINGER_SECONDS = 2.0
-MAX_PARTS = 16  # Prompts are compared in pairs, so the rest of a large batch is booked by its length alone.
+_EVENT_GRACE_SECONDS = 2.0  # An ended request's events get this long to arrive.
+_MAX_PROMPTS = 16  # Prompts are compared in pairs, so the rest of a larger batch is tracked by its length alone.
 _MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
 
 
 @dataclass(slots=True, eq=False)
-class Booking:
+class InFlightRequest:
+    """One request on one endpoint. A request with a separate prefill endpoint has two of these."""
+
     id: int
-    own: bool  # Or another replica's.
+    own: bool  # It is False if another replica routed the request.
     endpoint: Endpoint
-    parts: list[InFlightPrompt]
-    booked_at: float
-    work: float  # Prompt tokens to compute before its first token, its own included.
+    prompts: list[InFlightPrompt]
+    routed_at: float
+    tokens_ahead: float  # The prompt tokens to compute before its first token, its own included.
     tokens: int
-    expected: float  # Of those tokens, the ones that we took to be cached.
+    expected: float  # How many of those tokens we expected to be cached.
     session: int | None
-    started: bool = False
+    started: bool = False  # Whether its first token has come.
     outcome: Outcome | None = None
 
 
 class LoadTracker:
-    def __init__(self, clock: Clock, remember: Callable[[Endpoint, list[InFlightPrompt]], None]) -> None:
-        self._clock, self._remember = clock, remember
-        self._accounts: dict[Endpoint, EndpointLoad] = {}
-        self._guessing: set[EndpointLoad] = set()
-        self._load = np.zeros((4, 0))
-        self._frontier = PendingPrefixes()
-        self._lingering: deque[tuple[float, InFlightPrompt, Outcome]] = deque()
+    """Holds an `EndpointLoad` for each endpoint, and their totals in one array so that scoring needs no loop."""
+
+    def __init__(self, index: Index, clock: Clock) -> None:
+        self._index = index
+        self._clock = clock
+        self._loads: dict[Endpoint, EndpointLoad] = {}
+        self._estimated: set[EndpointLoad] = set()
+        self._totals = np.zeros((4, 0))
+        self._pending = PendingPrefixes(index)
+        self._ended: deque[tuple[float, InFlightPrompt, Outcome]] = deque()  # Each waits for events until its time.
         self._ids = count()
-        self.revision = 0  # Rises with every change of load.
-        self.typical_prefill = 1000.0
-        self.observer: Callable[[Booking], None] | None = None  # Told when one of our own begins, starts or ends.
+        self.revision = 0  # It rises with every change of load.
+        self.typical_prefill = 1000.0  # A moving average of the uncached tokens of a request.
+        # This is called when a request of our own is routed, gets its first token or ends, to tell other replicas.
+        self.on_change: Callable[[InFlightRequest], None] | None = None
 
     def __getitem__(self, endpoint: Endpoint) -> EndpointLoad:
-        return self._accounts[endpoint]
+        return self._loads[endpoint]
 
     def add(self, endpoint: Endpoint) -> None:
-        self._load = np.pad(self._load, ((0, 0), (0, max(endpoint.slot + 1 - self._load.shape[1], 0))))
-        self._accounts[endpoint] = EndpointLoad(endpoint, self._clock())
-        self._post(self._accounts[endpoint])
+        self._totals = np.pad(self._totals, ((0, 0), (0, max(endpoint.slot + 1 - self._totals.shape[1], 0))))
+        self._loads[endpoint] = EndpointLoad(endpoint, self._clock())
+        self._update_totals(self._loads[endpoint])
 
     def remove(self, endpoint: Endpoint) -> None:
-        account = self._accounts.pop(endpoint)
-        self._guessing.discard(account)
-        for part in list(account.unconfirmed):
-            self._settle(account, part)
+        load = self._loads.pop(endpoint)
+        self._estimated.discard(load)
+        for prompt in list(load.unconfirmed):
+            self._stop_waiting(load, prompt)
 
-    def load(self) -> Floats:
-        """Rows by slot: requests in flight, their distinct prompt tokens, and the tokens and pairs still to compute."""
+    def totals(self) -> Floats:
+        """A column for each slot. The rows are requests, distinct prompt tokens, queued tokens and attention pairs."""
         now = self._clock()
-        for account in list(self._guessing):
-            account.advance(now)
-            self._post(account)
-        return self._load
+        for load in list(self._estimated):
+            load.estimate_progress(now)
+            self._update_totals(load)
+        return self._totals
 
-    def credit(self, keys: RequestKeys, expected: Floats) -> None:
-        """Raise `expected` to what prompts in flight will have put on each endpoint."""
-        for row in range(min(keys.count, MAX_PARTS)):
-            for slot, tokens in self._frontier.shared(keys, row):
+    def add_pending_overlap(self, keys: RequestKeys, expected: Floats) -> None:
+        """Raise `expected` to what the prompts in flight will have put in each endpoint's cache."""
+        for row in range(min(len(keys.sequences), _MAX_PROMPTS)):
+            for slot, tokens in self._pending.shared(keys, row):
                 expected[row, slot] = max(expected[row, slot], tokens)
 
-    def book(
-        self, endpoint: Endpoint, parts: Sequence[InFlightPrompt], own: bool = True, session: int | None = None
-    ) -> Booking:
-        account, now = self._accounts[endpoint], self._clock()
-        account.requests += 1
-        tokens, expected = sum(part.chain.tokens for part in parts), sum(part.done for part in parts)
-        account.booked.add(tokens, expected)
-        account.peak = max(account.peak, account.requests)
+    def unshared_tokens(self, endpoint: Endpoint, keys: RequestKeys) -> int:
+        """The cache tokens that a request would newly occupy, since blocks that running requests hold are shared."""
+        prompts = self._index.block_keys(keys, self._index[endpoint].block_size)[:_MAX_PROMPTS]
+        return keys.length - sum(map(self._loads[endpoint].shared, prompts))
+
+    def prompts_for(self, endpoint: Endpoint, keys: RequestKeys, overlap: Overlap) -> list[InFlightPrompt]:
+        """The prompts to pass to `reserve` for a request that goes to this endpoint."""
+        slot = endpoint.slot
+        size = self._index[endpoint].block_size
+        prompts = []
+        for row, blocks in enumerate(self._index.block_keys(keys, size)[:_MAX_PROMPTS]):
+            confirmed = int(overlap.cached[row, slot]) // size
+            prompts.append(InFlightPrompt(endpoint, blocks, keys.exact, confirmed, float(overlap.expected[row, slot])))
+        rest = keys.length - sum(prompt.blocks.tokens for prompt in prompts)
+        if rest:
+            # One prompt with no keys stands for a body that was not tokenized, or for the rest of a large batch.
+            keyless = BlockKeys(np.empty((0, 2), np.uint64), size, rest)
+            done = float(overlap.expected[_MAX_PROMPTS:, slot].sum())
+            prompts.append(InFlightPrompt(endpoint, keyless, False, 0, done))
+        return prompts
+
+    def reserve(
+        self, endpoint: Endpoint, prompts: Sequence[InFlightPrompt], own: bool = True, session: int | None = None
+    ) -> InFlightRequest:
+        load = self._loads[endpoint]
+        now = self._clock()
+        tokens = sum(prompt.blocks.tokens for prompt in prompts)
+        expected = sum(prompt.done for prompt in prompts)
+        load.requests += 1
+        load.peak_requests = max(load.peak_requests, load.requests)
+        load.predictions.routed.add(tokens, expected)
         self.typical_prefill += 0.02 * (tokens - expected - self.typical_prefill)
-        for part in parts:
-            account.add(part, now)
-            if part.confirmed < len(part.chain.keys):
-                account.unconfirmed[part] = None
-                self._frontier.file(part)
-        self._post(account)
-        booking = Booking(
-            next(self._ids), own, endpoint, list(parts), now, self._load[2, endpoint.slot], tokens, expected, session
-        )
-        self._tell(booking)
-        return booking
+        for prompt in prompts:
+            load.add(prompt, now)
+            if prompt.confirmed < len(prompt.blocks.keys):
+                load.unconfirmed[prompt] = None
+                self._pending.update(prompt)
+        self._update_totals(load)
+        ahead = self._totals[2, endpoint.slot]
+        request = InFlightRequest(next(self._ids), own, endpoint, list(prompts), now, ahead, tokens, expected, session)
+        self._notify(request)
+        return request
 
     def confirm(self, endpoint: Endpoint, stored: Words, block_size: int) -> None:
-        account = self._accounts[endpoint]
-        if len(stored):
-            account.hear(self._clock())
-        if account.unconfirmed and len(stored):
-            for part in account.confirm(set(stored.tolist()), block_size):
-                self._settle(account, part)
-            for part in account.unconfirmed:
-                self._frontier.file(part)
-            self._post(account)
+        """Take the keys of blocks that the endpoint's engine has just stored."""
+        if not len(stored):
+            return
+        load = self._loads[endpoint]
+        load.coverage.blocks_stored(self._clock())
+        if load.unconfirmed:
+            for prompt in load.confirm(set(stored.tolist()), block_size):
+                self._stop_waiting(load, prompt)
+            for prompt in load.unconfirmed:
+                self._pending.update(prompt)
+            self._update_totals(load)
 
-    def start(self, booking: Booking) -> None:
-        """The first token has come, so the prompt is computed."""
-        if booking.started or booking.outcome or not (account := self._accounts.get(booking.endpoint)):
+    def first_token(self, request: InFlightRequest) -> None:
+        """The request's prefill is over, and its time tells us the endpoint's prefill rate."""
+        load = self._loads.get(request.endpoint)
+        if request.started or request.outcome or not load:
             return
-        booking.started = True
-        if any(part in account.waiting for part in booking.parts):  # Otherwise events have told everyone.
-            self._tell(booking)
-        if rate := self._rate(booking):
-            account.rate += 0.2 * (rate - account.rate)
-        account.waiting = [part for part in account.waiting if part not in booking.parts]
-        self._post(account)
+        request.started = True
+        # If events have confirmed the whole prompt, the other replicas know from those and need no message.
+        if any(prompt in load.prefilling for prompt in request.prompts):
+            self._notify(request)
+        if rate := self._measured_rate(request):
+            load.prefill_rate += 0.2 * (rate - load.prefill_rate)
+        load.prefilling = [prompt for prompt in load.prefilling if prompt not in request.prompts]
+        self._update_totals(load)
 
-    def release(self, booking: Booking, outcome: Outcome) -> None:
-        if booking.outcome:
+    def release(self, request: InFlightRequest, outcome: Outcome) -> None:
+        if request.outcome:
             return
-        booking.outcome = outcome
-        self._tell(booking)
-        if not (account := self._accounts.get(booking.endpoint)):
+        request.outcome = outcome
+        self._notify(request)
+        load = self._loads.get(request.endpoint)
+        if not load:
             return
-        good = outcome in (Outcome.DONE, Outcome.UNSEEN)
         if outcome is Outcome.DONE:
-            account.rate = max(account.rate, self._rate(booking))
-        account.requests -= 1
-        for part in booking.parts:
-            account.remove(part, computed=good)
-            if not good:
-                self._settle(account, part)
-            elif part in account.unconfirmed:
-                self._lingering.append((self._clock() + LINGER_SECONDS, part, outcome))
-        self._post(account)
+            # The whole request took longer than its prefill, so the true rate is at least this one.
+            load.prefill_rate = max(load.prefill_rate, self._measured_rate(request))
+        load.requests -= 1
+        computed = outcome in (Outcome.DONE, Outcome.UNSEEN)
+        for prompt in request.prompts:
+            load.remove(prompt, computed)
+            if not computed:
+                self._stop_waiting(load, prompt)
+            elif prompt in load.unconfirmed:
+                self._ended.append((self._clock() + _EVENT_GRACE_SECONDS, prompt, outcome))
+        self._update_totals(load)
 
-    def drop_ended(self, endpoint: Endpoint) -> None:
-        """The endpoint's cache was emptied, and with it whatever ended requests had put there."""
-        for _, part, _ in self._lingering:
-            if part.endpoint is endpoint:
-                self._settle(self._accounts[endpoint], part)
+    def cache_cleared(self, endpoint: Endpoint) -> None:
+        """The engine emptied its cache, so the blocks of requests that have ended are gone too."""
+        for _, prompt, _ in self._ended:
+            if prompt.endpoint is endpoint:
+                self._stop_waiting(self._loads[endpoint], prompt)
 
     def expire(self, everything: bool = False, slack: float = 0) -> None:
-        """History takes many prompts for the price of one, so nothing is done until one is overdue by `slack`."""
-        now, lasting = self._clock() + LINGER_SECONDS * everything, dict[Endpoint, list[InFlightPrompt]]()
-        if self._lingering and self._lingering[0][0] > now - slack:
+        """Move ended prompts whose events never came to routing history.
+
+        History writes are cheaper in batches, so nothing moves until the oldest prompt is `slack` seconds overdue.
+        """
+        now = self._clock() + _EVENT_GRACE_SECONDS * everything
+        if self._ended and self._ended[0][0] > now - slack:
             return
-        while self._lingering and self._lingering[0][0] <= now:
-            _, part, outcome = self._lingering.popleft()
-            account = self._accounts.get(part.endpoint)
-            if not account or part not in account.unconfirmed:
+        history: dict[Endpoint, list[Words]] = {}
+        while self._ended and self._ended[0][0] <= now:
+            _, prompt, outcome = self._ended.popleft()
+            load = self._loads.get(prompt.endpoint)
+            if not load or prompt not in load.unconfirmed:
                 continue
-            self._settle(account, part)
-            # Where events do speak, their silence about a stream whose end we did not see means that it was cut.
-            if outcome is Outcome.DONE or not (part.exact and account.heard):
-                lasting.setdefault(part.endpoint, []).append(part)
-            account.missed(part)
-        for endpoint, parts in lasting.items():
-            self._remember(endpoint, parts)
+            self._stop_waiting(load, prompt)
+            # If we did not see the stream end, and an engine with working events never stored these blocks, we assume
+            # that the request was cancelled.
+            if outcome is Outcome.DONE or not (prompt.exact and load.coverage.reliable):
+                history.setdefault(prompt.endpoint, []).append(prompt.blocks.array()[prompt.confirmed :])
+            # A prompt with under two new blocks may rightly cause no event.
+            if prompt.new_tokens >= 2 * prompt.blocks.block_size:
+                load.coverage.prompt_unconfirmed(prompt.routed_at, prompt.new_tokens, prompt.exact)
+        for endpoint, prompts in history.items():
+            self._index[endpoint].remember(prompts)
 
-    def _tell(self, booking: Booking) -> None:
-        if booking.own and self.observer:
-            self.observer(booking)
+    def _notify(self, request: InFlightRequest) -> None:
+        if request.own and self.on_change:
+            self.on_change(request)
 
-    def _rate(self, booking: Booking) -> float:
-        elapsed = self._clock() - booking.booked_at
-        return booking.work / elapsed if booking.work >= _MEASURABLE_TOKENS and elapsed > 0 else 0.0
+    def _measured_rate(self, request: InFlightRequest) -> float:
+        elapsed = self._clock() - request.routed_at
+        return request.tokens_ahead / elapsed if request.tokens_ahead >= _MEASURABLE_TOKENS and elapsed > 0 else 0.0
 
-    def _settle(self, account: EndpointLoad, part: InFlightPrompt) -> None:
-        account.unconfirmed.pop(part, None)
-        self._frontier.remove(part)
+    def _stop_waiting(self, load: EndpointLoad, prompt: InFlightPrompt) -> None:
+        """Stop waiting for events to confirm this prompt, and stop counting its unconfirmed blocks as cached."""
+        load.unconfirmed.pop(prompt, None)
+        self._pending.remove(prompt)
 
-    def _post(self, account: EndpointLoad) -> None:
-        self._load[:, account.endpoint.slot] = account.requests, account.tokens, account.prefill(), account.pairs()
+    def _update_totals(self, load: EndpointLoad) -> None:
+        self._totals[:, load.endpoint.slot] = (load.requests, load.tokens, load.queued_tokens(), load.attention_pairs())
         self.revision += 1
-        if account.guessing:
-            self._guessing.add(account)
+        if load.needs_estimate:
+            self._estimated.add(load)
         else:
-            self._guessing.discard(account)
+            self._estimated.discard(load)

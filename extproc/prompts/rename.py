@@ -47,15 +47,22 @@ _LENIENT_DECODER = json.JSONDecoder()
 def rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
     """The body with its model renamed, or the same object if the name stays.
 
-    The body may be truncated. A renamed body is always in UTF-8. Raises LookupError if no model is found.
+    The body may be truncated. Raises LookupError if no model is found.
     """
-    utf8 = _as_utf8(body)
+    # Engines also accept UTF-16 and UTF-32. The encoding is kept, because the rest of a truncated body will be in it.
+    encoding = json.detect_encoding(body)
+    is_utf8 = encoding.startswith("utf-8")
+    try:
+        utf8 = body if is_utf8 else body.decode(encoding).encode()
+    except UnicodeError as error:
+        raise LookupError("model") from error
     # A value takes at least a byte, so a scan of this many bytes stays within the limit on values.
     old, start, end = _find_model(utf8, scan_bytes=MAX_JSON_VALUES)
     new = new_name(old)
     if new == old:
         return body
-    return utf8[:start] + json.dumps(new).encode() + utf8[end:]
+    renamed = utf8[:start] + json.dumps(new).encode() + utf8[end:]
+    return renamed if is_utf8 else renamed.decode().encode(encoding)
 
 
 def model_of(body: bytes) -> str | None:
@@ -67,17 +74,6 @@ def model_of(body: bytes) -> str | None:
     except LookupError:
         return None
     return name if len(name) <= MAX_NAME_CHARACTERS else None
-
-
-def _as_utf8(body: bytes) -> bytes:
-    """Engines also accept UTF-16 and UTF-32, which they detect from the body as we do here."""
-    encoding = json.detect_encoding(body)
-    if encoding.startswith("utf-8"):
-        return body
-    try:
-        return body.decode(encoding).encode()
-    except UnicodeError as error:
-        raise LookupError("model") from error
 
 
 def _find_model(body: bytes, scan_bytes: int) -> tuple[str, int, int]:

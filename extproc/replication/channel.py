@@ -1,111 +1,122 @@
-"""The pub/sub channel between the replicas of one pool.
-
-A replica hears its own heartbeat too. When that stops coming, the subscription is dead whatever its socket says.
-"""
+"""The Redis pub/sub channel between the replicas of one pool."""
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections.abc import Callable
 from typing import Any
 
-from extproc.fleet import Fleet
 from extproc.replication.client import RedisClient, RedisError
-from extproc.replication.load import SharedBookings
+from extproc.replication.load import SharedLoad
 from extproc.replication.messages import PeerMessage
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 
 _HEARTBEAT_SECONDS = 1.0
-_DEAF_SECONDS = 3.0
+_TIMEOUT_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
-_MEANWHILE = "Until then each replica sees only its own load; cached blocks are still followed exactly."
+_EFFECT = "Until then each replica sees only its own load. Cached blocks are still tracked exactly."
 
 
 class Channel:
-    def __init__(self, link: RedisClient, fleet: Fleet, metrics: Metrics, checks: Checks) -> None:
-        self._link, self._metrics, self._checks = link, metrics, checks
-        self._key = link.prefix + "news"
-        self._name = secrets.token_hex(8)
-        self._due = asyncio.Event()
-        self._next = PeerMessage(self._name, 0)
-        self._heard_at = -_DEAF_SECONDS
-        self.bookings = SharedBookings(self._name, fleet, self._wake)
-        self.on_news: Callable[[PeerMessage], None] = lambda news: None
-        self.tried = asyncio.Event()  # Set once the first attempt to join has worked or failed.
-        self.joins = 0  # Each new one follows a time in which we may have missed news.
-        self.listeners = 0  # Other replicas that got our last message.
+    """Sends whatever has gathered as one message, and passes received messages on.
+
+    A replica also receives its own heartbeat. If that stops coming, the subscription is dead, whatever its socket says.
+    """
+
+    def __init__(self, client: RedisClient, load: SharedLoad, metrics: Metrics, checks: Checks) -> None:
+        self._client = client
+        self._load = load
+        self._metrics = metrics
+        self._checks = checks
+        self._channel = client.prefix + "news"
+        self._has_news = asyncio.Event()
+        self._next = PeerMessage(load.name, 0)
+        self._own_message_at = -_TIMEOUT_SECONDS
+        self.on_message: Callable[[PeerMessage], None] = lambda message: None
+        self.attempted = asyncio.Event()  # It is set once the first attempt to subscribe has worked or failed.
+        self.connections = 0  # Each connection after the first follows a time in which we may have missed messages.
+        self.listeners = 0  # The number of other replicas that got our last message.
+        load.on_change = self._wake
 
     @property
     def up(self) -> bool:
-        return time.monotonic() - self._heard_at < _DEAF_SECONDS
+        return time.monotonic() - self._own_message_at < _TIMEOUT_SECONDS
 
-    def say(self, wanted: str | None = None, stored: str | None = None) -> None:
-        self._next.wanted += filter(None, [wanted])
-        self._next.stored += filter(None, [stored])
+    def ask_for_snapshot(self, address: str) -> None:
+        self._next.wanted.append(address)
+        self._wake()
+
+    def confirm_snapshot(self, address: str) -> None:
+        self._next.stored.append(address)
         self._wake()
 
     async def send(self) -> None:
-        beat_at = 0.0
+        next_heartbeat = 0.0
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(max(beat_at - time.monotonic(), 0)):
-                    await self._due.wait()
-            if heartbeat := time.monotonic() >= beat_at:
-                beat_at = time.monotonic() + _HEARTBEAT_SECONDS
-                self.bookings.expire()
-            with contextlib.suppress(RedisError):  # `listen` reports it, when our heartbeat does not come back.
+                async with asyncio.timeout(max(next_heartbeat - time.monotonic(), 0)):
+                    await self._has_news.wait()
+            heartbeat = time.monotonic() >= next_heartbeat
+            if heartbeat:
+                next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+                self._load.expire()
+            with contextlib.suppress(RedisError):  # `listen` reports the failure when our heartbeat does not come back.
                 await self.flush(heartbeat)
 
     async def flush(self, heartbeat: bool = True) -> None:
-        self._due.clear()
-        news, self._next = self._next, PeerMessage(self._name, 0)
-        news.sent_at = news.sent_at or time.time()
-        self.bookings.fill(news, heartbeat)
-        # With nobody to hear, a request costs no message. A replica that joins asks for what it has missed.
-        if heartbeat or (self.up and (self.listeners or self.bookings.peers)):
-            await self._publish(news)
+        self._has_news.clear()
+        message = self._next
+        self._next = PeerMessage(self._load.name, 0)
+        message.sent_at = message.sent_at or time.time()
+        self._load.fill(message, heartbeat)
+        # A lone replica sends only heartbeats. One that joins later asks for the requests that it has missed.
+        if heartbeat or (self.up and (self.listeners or self._load.peers)):
+            await self._publish(message)
 
     async def listen(self) -> None:
         while True:
-            subscription = self._link.redis.pubsub()
+            subscription = self._client.redis.pubsub()
             try:
-                await self._join(subscription)
+                await self._subscribe(subscription)
                 while True:
-                    message = await self._link.call(subscription.get_message(timeout=None), _DEAF_SECONDS)
-                    if message and message["type"] == "message":
-                        self._hear(message["data"])
+                    item = await self._client.call(subscription.get_message(timeout=None), _TIMEOUT_SECONDS)
+                    if item and item["type"] == "message":
+                        self._receive(item["data"])
             except RedisError as error:
-                self._heard_at, self.listeners = -_DEAF_SECONDS, 0
-                self._checks.report("redis", f"{error} {_MEANWHILE}")
-                self.tried.set()
+                self._own_message_at = -_TIMEOUT_SECONDS
+                self.listeners = 0
+                self._checks.report("redis", f"{error} {_EFFECT}")
+                self.attempted.set()
             finally:
                 await subscription.aclose()
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _wake(self) -> None:
         self._next.sent_at = self._next.sent_at or time.time()
-        self._due.set()
+        self._has_news.set()
 
-    async def _join(self, subscription: Any) -> None:
-        await self._link.call(subscription.subscribe(self._key))
-        await self._link.call(subscription.get_message(timeout=None))
-        await self._publish(PeerMessage(self._name, time.time(), hello=True))
+    async def _subscribe(self, subscription: Any) -> None:
+        await self._client.call(subscription.subscribe(self._channel))
+        await self._client.call(subscription.get_message(timeout=None))  # This is Redis's confirmation.
+        await self._publish(PeerMessage(self._load.name, time.time(), hello=True))
 
-    async def _publish(self, news: PeerMessage) -> None:
-        reached = await self._link.call(self._link.redis.publish(self._key, self._link.seal.close(news, self._key)))
-        self.listeners = max(reached - 1, 0)
+    async def _publish(self, message: PeerMessage) -> None:
+        encrypted = self._client.envelope.encrypt(message, self._channel)
+        receivers = await self._client.call(self._client.redis.publish(self._channel, encrypted))
+        self.listeners = max(receivers - 1, 0)
 
-    def _hear(self, sealed: bytes) -> None:
-        if (news := self._link.seal.open(sealed, self._key, PeerMessage)) is None:
+    def _receive(self, encrypted: bytes) -> None:
+        message = self._client.envelope.decrypt(encrypted, self._channel, PeerMessage)
+        if message is None:
             self._metrics.sharing_errors.inc()
-        elif news.sender == self._name:
-            self.joins += not self.up
-            self._heard_at = time.monotonic()
+        elif message.sender == self._load.name:
+            if not self.up:
+                self.connections += 1
+            self._own_message_at = time.monotonic()
             self._checks.report("redis", None)
-            self.tried.set()
+            self.attempted.set()
         else:
-            self.bookings.hear(news)
-            self.on_news(news)
-            self._metrics.sharing_seconds.observe(max(time.time() - news.sent_at, 0))
+            self._load.receive(message)
+            self.on_message(message)
+            self._metrics.sharing_seconds.observe(max(time.time() - message.sent_at, 0))

@@ -1,7 +1,8 @@
-"""Keeps the ledgers of all replicas equal: our bookings as news, and theirs into our ledger. No I/O.
+"""Keeps the requests in flight equal on all replicas. It does no I/O: `channel` carries the messages.
 
-Bookings are announced as they begin and end. Each replica also lists its live ones every second, so a lost message
-heals, and a replica that falls silent has its load released.
+A replica announces each request when it is routed, gets its first token, and ends. Pub/sub may lose a message, so each
+replica also lists its live requests in a heartbeat every second. A receiver releases any request that is not in that
+list, and asks again for any that it never heard begin. If the heartbeats stop, all of that replica's load is released.
 """
 
 from collections.abc import Callable
@@ -9,104 +10,139 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from extproc.fleet import Fleet
+from extproc.index.prefix_index import Index
 from extproc.load.endpoint import InFlightPrompt
-from extproc.load.tracker import Booking
-from extproc.replication.messages import Began, PeerMessage, Shard
-from extproc.types import BlockKeys, Outcome
+from extproc.load.tracker import InFlightRequest, LoadTracker
+from extproc.replication.messages import PeerMessage, RequestRouted, SharedPrompt
+from extproc.scheduling.flow_control import PeerQueues
+from extproc.scheduling.pool import Pool
+from extproc.scheduling.sessions import Sessions
+from extproc.types import BlockKeys, Clock, Outcome
 
-SILENCE_SECONDS = 5.0
+_PEER_TIMEOUT_SECONDS = 5.0
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 
 
 @dataclass(slots=True)
 class _Peer:
     heard_at: float
-    bookings: dict[int, Booking | None] = field(default_factory=dict)  # None for an endpoint that we do not have.
+    # A request is None here if its endpoint is not in our pool.
+    requests: dict[int, InFlightRequest | None] = field(default_factory=dict)
 
 
-class SharedBookings:
-    def __init__(self, name: str, fleet: Fleet, wake: Callable[[], None]) -> None:
-        """`wake` is called when there is something to send."""
-        self._name, self._fleet, self._wake = name, fleet, wake
-        self._own: dict[int, Booking] = {}
-        self._unannounced: dict[int, Booking] = {}
-        self._changed: dict[int, Booking] = {}
+class SharedLoad:
+    """Writes our own requests into outgoing messages, and other replicas' requests into our tracker."""
+
+    def __init__(
+        self,
+        name: str,
+        pool: Pool,
+        index: Index,
+        tracker: LoadTracker,
+        sessions: Sessions,
+        queues: PeerQueues,
+        clock: Clock,
+    ) -> None:
+        self.name = name
+        self._pool = pool
+        self._index = index
+        self._tracker = tracker
+        self._sessions = sessions
+        self._queues = queues
+        self._clock = clock
+        self._own: dict[int, InFlightRequest] = {}
+        self._unannounced: dict[int, InFlightRequest] = {}
+        self._changed: dict[int, InFlightRequest] = {}
         self._missing: dict[str, list[int]] = {}
         self.peers: dict[str, _Peer] = {}
-        fleet.ledger.observer = self._observe
-        fleet.peers.name, fleet.peers.on_change = name, wake
+        self.on_change: Callable[[], None] = lambda: None  # This is called when there is something to send.
+        tracker.on_change = self._own_request_changed
+        queues.name = name
+        queues.on_change = lambda: self.on_change()
 
-    def fill(self, news: PeerMessage, heartbeat: bool) -> None:
-        """Move all that is waiting to be said into `news`."""
-        news.holding = self._fleet.peers.own
-        news.began = [_began(booking) for booking in self._unannounced.values()]
-        for booking in (self._unannounced | self._changed).values():
-            if booking.outcome:
-                news.ended.append((booking.id, booking.outcome.value))
-            elif booking.started:
-                news.started.append(booking.id)
-        news.live, news.missing = list(self._own) if heartbeat else None, self._missing
-        self._unannounced, self._changed, self._missing = {}, {}, {}
+    def fill(self, message: PeerMessage, heartbeat: bool) -> None:
+        """Move everything that is waiting to be sent into the message."""
+        message.holding = self._queues.own
+        message.began = [_routed(request) for request in self._unannounced.values()]
+        for request in (self._unannounced | self._changed).values():
+            if request.outcome:
+                message.ended.append((request.id, request.outcome.value))
+            elif request.started:
+                message.started.append(request.id)
+        message.live = list(self._own) if heartbeat else None
+        message.missing = self._missing
+        self._unannounced = {}
+        self._changed = {}
+        self._missing = {}
 
-    def hear(self, news: PeerMessage) -> None:
-        ledger, now = self._fleet.ledger, self._fleet.clock()
-        peer = self.peers.setdefault(news.sender, _Peer(now))
+    def receive(self, message: PeerMessage) -> None:
+        now = self._clock()
+        peer = self.peers.setdefault(message.sender, _Peer(now))
         peer.heard_at = now
-        self._fleet.peers.heard(news.sender, news.holding)
-        for began in news.began:
-            if peer.bookings.get(began.id) is None:
-                peer.bookings[began.id] = self._book(began)
-        for number in news.started:
-            if booking := peer.bookings.get(number):
-                ledger.start(booking)
-        ended = dict(news.ended)
-        if news.live is not None:
-            ended = dict.fromkeys(peer.bookings.keys() - set(news.live), Outcome.ABORTED.value) | ended
-            if unknown := [number for number in news.live if peer.bookings.get(number) is None]:
-                self._missing[news.sender] = unknown
-                self._wake()
+        self._queues.set_peer(message.sender, message.holding)
+        for routed in message.began:
+            if peer.requests.get(routed.id) is None:
+                peer.requests[routed.id] = self._reserve(routed)
+        for number in message.started:
+            if request := peer.requests.get(number):
+                self._tracker.first_token(request)
+
+        ended = dict(message.ended)
+        if message.live is not None:
+            ended = dict.fromkeys(peer.requests.keys() - set(message.live), Outcome.ABORTED.value) | ended
+            if unknown := [number for number in message.live if peer.requests.get(number) is None]:
+                self._missing[message.sender] = unknown
+                self.on_change()
         for number, outcome in ended.items():
-            if booking := peer.bookings.pop(number, None):
-                ledger.release(booking, _OUTCOMES.get(outcome, Outcome.ABORTED))
-        if again := self._own.keys() & (self._own if news.hello else news.missing.get(self._name, ())):
-            self._unannounced |= {number: self._own[number] for number in sorted(again)}
-            self._wake()
+            if request := peer.requests.pop(number, None):
+                self._tracker.release(request, _OUTCOMES.get(outcome, Outcome.ABORTED))
+
+        asked_for = self._own if message.hello else message.missing.get(self.name, ())
+        if to_repeat := self._own.keys() & asked_for:
+            self._unannounced |= {number: self._own[number] for number in sorted(to_repeat)}
+            self.on_change()
 
     def expire(self) -> None:
+        """Release the load of replicas that have gone silent."""
         for name, peer in list(self.peers.items()):
-            if self._fleet.clock() - peer.heard_at > SILENCE_SECONDS:
-                self._fleet.peers.heard(name, None)
-                for booking in filter(None, self.peers.pop(name).bookings.values()):
-                    self._fleet.ledger.release(booking, Outcome.ABORTED)
+            if self._clock() - peer.heard_at > _PEER_TIMEOUT_SECONDS:
+                del self.peers[name]
+                self._queues.set_peer(name, None)
+                for request in filter(None, peer.requests.values()):
+                    self._tracker.release(request, Outcome.ABORTED)
 
-    def _observe(self, booking: Booking) -> None:
-        (self._changed if booking.id in self._own else self._unannounced)[booking.id] = booking
-        if booking.outcome:
-            self._own.pop(booking.id, None)
+    def _own_request_changed(self, request: InFlightRequest) -> None:
+        if request.id in self._own:
+            self._changed[request.id] = request
         else:
-            self._own[booking.id] = booking
-        self._wake()
+            self._unannounced[request.id] = request
+        if request.outcome:
+            self._own.pop(request.id, None)
+        else:
+            self._own[request.id] = request
+        self.on_change()
 
-    def _book(self, began: Began) -> Booking | None:
-        endpoint = self._fleet.pool.find(began.endpoint)
-        if endpoint is None or endpoint.spec.uid != began.uid:
+    def _reserve(self, routed: RequestRouted) -> InFlightRequest | None:
+        endpoint = self._pool.find(routed.endpoint)
+        if endpoint is None or endpoint.spec.uid != routed.uid:
             return None
-        if began.session:
-            self._fleet.sessions.settle(began.session, endpoint)
-        parts = []
-        for shard in began.parts:
-            chain = BlockKeys(np.frombuffer(shard.states, np.uint64).reshape(-1, 2), shard.block_size, shard.tokens)
-            confirmed = self._fleet.index.resident(endpoint, chain)  # Its events may have reached us first.
-            parts.append(
-                InFlightPrompt(endpoint, chain, shard.exact, confirmed, max(shard.done, confirmed * shard.block_size))
-            )
-        return self._fleet.ledger.book(endpoint, parts, own=False)
+        if routed.session:
+            self._sessions.pin(routed.session, endpoint)
+        prompts = []
+        for shared in routed.parts:
+            states = np.frombuffer(shared.states, np.uint64).reshape(-1, 2)
+            blocks = BlockKeys(states, shared.block_size, shared.tokens)
+            # The engine's events for this prompt may have reached us before this message did.
+            confirmed = self._index.resident(endpoint, blocks)
+            done = max(shared.done, confirmed * shared.block_size)
+            prompts.append(InFlightPrompt(endpoint, blocks, shared.exact, confirmed, done))
+        return self._tracker.reserve(endpoint, prompts, own=False)
 
 
-def _began(booking: Booking) -> Began:
-    parts = [
-        Shard(part.chain.states.tobytes(), part.chain.block_size, part.chain.tokens, part.exact, float(part.done))
-        for part in booking.parts
-    ]
-    return Began(booking.id, booking.endpoint.address, booking.endpoint.spec.uid, parts, booking.session)
+def _routed(request: InFlightRequest) -> RequestRouted:
+    prompts = []
+    for prompt in request.prompts:
+        blocks = prompt.blocks
+        done = float(prompt.done)
+        prompts.append(SharedPrompt(blocks.states.tobytes(), blocks.block_size, blocks.tokens, prompt.exact, done))
+    return RequestRouted(request.id, request.endpoint.address, request.endpoint.spec.uid, prompts, request.session)

@@ -1,10 +1,13 @@
-"""The one kind of message that replicas send each other. Later releases may add fields, and must default them."""
+"""The one kind of message that replicas send each other.
+
+Old and new replicas run side by side during a rollout. So no field may be renamed, and a new one needs a default.
+"""
 
 import msgspec
 
 
-class Shard(msgspec.Struct):
-    """One prompt of a booking."""
+class SharedPrompt(msgspec.Struct):
+    """An `InFlightPrompt`, with its `BlockKeys` as bytes."""
 
     states: bytes
     block_size: int
@@ -13,23 +16,25 @@ class Shard(msgspec.Struct):
     done: float
 
 
-class Began(msgspec.Struct):
+class RequestRouted(msgspec.Struct):
     id: int
-    endpoint: str
-    uid: str
-    parts: list[Shard]
+    endpoint: str  # The endpoint's address.
+    uid: str  # Its pod's UID, which tells it from a later pod at the same address.
+    parts: list[SharedPrompt]
     session: int | None = None
 
 
 class PeerMessage(msgspec.Struct, omit_defaults=True):
+    """Everything that one replica has had to say since its last message. Request ids are the sender's own."""
+
     sender: str
-    sent_at: float  # Unix time at which its oldest item was ready to send.
-    began: list[Began] = []
-    started: list[int] = []
-    ended: list[tuple[int, str]] = []
-    live: list[int] | None = None  # Every booking that the sender has. It doubles as the heartbeat.
+    sent_at: float  # The Unix time at which its oldest item was ready to send.
+    began: list[RequestRouted] = []
+    started: list[int] = []  # The requests that have had their first token.
+    ended: list[tuple[int, str]] = []  # The requests that have ended, each with its outcome.
+    live: list[int] | None = None  # All of the sender's requests in flight. A message with this is a heartbeat.
     holding: int | None = None  # The highest priority in the sender's queue.
-    hello: bool = False  # The sender has just subscribed, and wants everyone's bookings.
-    missing: dict[str, list[int]] = {}  # By replica: bookings that it lists and that the sender never heard begin.
-    wanted: list[str] = []  # Endpoints of which the sender wants a fresh snapshot.
-    stored: list[str] = []  # Endpoints whose stored snapshot is, as of now, as good as what the sender knows.
+    hello: bool = False  # The sender has just subscribed, and asks everyone to announce their requests again.
+    missing: dict[str, list[int]] = {}  # For each replica, its live requests that the sender never heard begin.
+    wanted: list[str] = []  # The endpoints of which the sender needs an up-to-date snapshot.
+    stored: list[str] = []  # The endpoints whose stored snapshot is now as good as the sender's own index.

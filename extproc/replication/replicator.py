@@ -1,42 +1,44 @@
-"""This replica's part in the shared index: the pieces, started and stopped together."""
+"""Starts and stops this replica's part in replication."""
 
 import asyncio
 import contextlib
 
-from extproc.fleet import Fleet
+from extproc.load.tracker import LoadTracker
 from extproc.replication.channel import Channel
 from extproc.replication.client import RedisClient, RedisError
-from extproc.replication.snapshots import Followers, Snapshots
-from extproc.replication.store import Store
-from extproc.settings import Settings
-from extproc.telemetry.checks import Checks
-from extproc.telemetry.metrics import Metrics
+from extproc.replication.snapshots import SnapshotSync
+from extproc.scheduling.pool import Pool
 from extproc.telemetry.tasks import keep_running
 
-_PARTING_SECONDS = 5.0
+_DRAIN_SECONDS = 5.0
 
 
-class Sharing:
+class Replicator:
+    """Runs the loops of the channel and of snapshot sync, from its construction until `close`."""
+
     def __init__(
-        self, settings: Settings, pool: str, fleet: Fleet, followers: Followers, metrics: Metrics, checks: Checks
+        self, client: RedisClient, channel: Channel, snapshots: SnapshotSync, pool: Pool, tracker: LoadTracker
     ) -> None:
-        self._fleet, self._link = fleet, RedisClient(settings, pool)
-        self.channel = Channel(self._link, fleet, metrics, checks)
-        self.snapshots = Snapshots(Store(self._link, metrics), self.channel, fleet, followers, checks)
-        loops = (self.channel.send, self.channel.listen, self.snapshots.run, self.snapshots.answer)
+        self._client = client
+        self.channel = channel
+        self.snapshots = snapshots
+        self._pool = pool
+        self._tracker = tracker
+        loops = (channel.send, channel.listen, snapshots.run, snapshots.answer)
         self._tasks = [keep_running(loop, loop.__qualname__) for loop in loops]
 
-    async def part(self) -> None:
-        """Leave the others, and our successors, with all that we know."""
-        if self.channel.up:
-            self._fleet.ledger.expire(everything=True)
-            with contextlib.suppress(TimeoutError, RedisError):
-                async with asyncio.timeout(_PARTING_SECONDS):
-                    await self.channel.flush()
-                    await self.snapshots.store_now(list(self._fleet.pool))
+    async def drain(self) -> None:
+        """Before shutting down, store everything that we know, so that the next replica starts warm."""
+        if not self.channel.up:
+            return
+        self._tracker.expire(everything=True)
+        with contextlib.suppress(TimeoutError, RedisError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                await self.channel.flush()
+                await self.snapshots.store_now(list(self._pool))
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
-        await self._link.close()
+        await self._client.close()

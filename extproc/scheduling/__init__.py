@@ -1,1 +1,13 @@
-"""Which endpoint should take a request: eligibility, the ledger of work in flight, and the cost. No I/O."""
+"""The steps that decide where and when a request goes. `picker.py` calls them in order. Nothing here does I/O.
+
+- `pool`: the endpoints, and the models that they serve.
+- `request`: a tokenized request, and the choice that is made for it.
+- `policies`: priorities, tenants and model rewrites.
+- `filters`: which endpoints may take a request. Add a new filter there.
+- `cost`: scores the candidates. Add a new cost term there.
+- `sessions`: keeps a session on one endpoint.
+- `saturation`: whether an endpoint, or the pool, can begin more work.
+- `flow_control`: whether a request goes now, waits or is refused.
+- `queue`: the order of the requests that wait.
+- `reservations`: counts a routed request as load, and releases it when its response ends.
+"""

@@ -1,98 +1,161 @@
-"""The one cost, in tokens, and the choice of the cheapest endpoint.
+"""Scores each candidate endpoint with one cost, in tokens, and chooses the cheapest.
 
-    cost = (queued + uncached + attention + overflow + stall + decode + drawn + adapter) * crowding
+    (queued + uncached + attention + overflow + recompute_penalty + decode + spread_penalty + adapter) * load_factor
 
-The first four are the wait for the first token: the prompts ahead, this one, what long contexts add to both, and room
-in the cache. `stall` charges avoidable recomputation once for each request that it would hold up; it is zero on an
-idle endpoint, so a hot prefix spreads. `decode` is the output that the endpoint computes for others meanwhile. It
-outlasts any queue, so on a busy pool a new conversation settles where there is lasting room, and not in a passing lull.
-`crowding` grows with the requests on the endpoint and the memory they hold. For `drawn`, see `Chooser`.
+The first four terms estimate the wait for the first token. The others estimate what the request does to other
+requests. `Scorer._costs` explains each term where it is computed, and docs/architecture.md has the same in a table.
+A new term also needs a field in `Costs` and a name in `diagnostics/explain.py`.
 """
 
 import random
-from dataclasses import dataclass
 
 import numpy as np
+from cachetools import FIFOCache
 
-from extproc.load.capacity import Load
-from extproc.types import Floats, Slots
+from extproc.index.prefix_index import Index
+from extproc.load.capacity import Capacity
+from extproc.scheduling.pool import Pool
+from extproc.scheduling.request import Choice, Costs, TokenizedRequest
+from extproc.types import Endpoint, Overlap, RequestKeys, Slots
 
-_PREFIXES_KEPT = 4096
-_DRAWN_SHARE = 1 / 32
-_DOUBLING_CONTEXT = 32_768  # Where attention costs a token as much as the weights do: 30k to 55k in dense models.
-_DECODE_STEPS = 256  # A fixed guess. Each endpoint's own estimate is noisy, and would move prefixes for nothing.
-_USABLE_CACHE = 0.9  # Requests that pin more evict the prefixes of those to come.
-_OVERFLOW_SHARE = 0.1  # For each request there, since a full engine also stops everything that arrives behind.
-
-
-@dataclass(slots=True)
-class Costs:
-    """Each term for each candidate, in the order of `slots`."""
-
-    slots: Slots
-    prefix: int | None
-    queued: Floats
-    uncached: Floats
-    attention: Floats
-    overflow: Floats
-    stall: Floats
-    decode: Floats
-    drawn: Floats
-    adapter: Floats
-    crowding: Floats
-    total: Floats
+_DOUBLING_CONTEXT = 32_768  # At this position attention doubles a token's cost. Dense models range from 30k to 55k.
+_USABLE_CACHE = 0.9  # Running requests that hold more than this share evict the prefixes of later ones.
+_OVERFLOW_PER_REQUEST = 0.1
+_DECODE_STEPS = 256  # This is fixed, because an estimate for each endpoint is noisy and would move prefixes needlessly.
+_SPREAD_SHARE = 1 / 32
+_MAX_PREFIXES = 4096
+_ADAPTER_LOAD_TOKENS = 1024  # Loading an adapter takes about as long as prefilling this much.
+_ADAPTER_WAIT_TOKENS = 16_384  # With every LoRA slot in use, a request waits until another adapter's requests all end.
 
 
-class Chooser:
-    """Remembers just enough to be fair when requests come one at a time and every endpoint is idle.
+class LoadedAdapters:
+    """Guesses which LoRA adapters each engine has loaded.
 
-    Ties go to the endpoint picked longest ago. And a prefix that keeps drawing new work to the endpoints that hold it
-    is charged a small share of that work, until it is worth computing on one more: otherwise every conversation would
-    settle on the first endpoint to cache the system prompt, and the other caches would go unused. A conversation's
-    own prefix draws only its next turn, so it is never moved by this.
+    An engine keeps idle adapters loaded, but its gauge shows only those in use. So this imitates its LRU.
     """
 
-    def __init__(self, rng: random.Random) -> None:
+    def __init__(self) -> None:
+        self._recent: dict[Endpoint, tuple[str, ...]] = {}
+
+    def used(self, endpoint: Endpoint, *adapters: str) -> None:
+        if limit := endpoint.metrics.max_adapters:
+            others = [name for name in self._recent.get(endpoint, ()) if name not in adapters]
+            self._recent[endpoint] = (*others, *adapters)[-limit:]
+
+    def remove(self, endpoint: Endpoint) -> None:
+        self._recent.pop(endpoint, None)
+
+    def cost(self, endpoint: Endpoint, adapter: str) -> int:
+        metrics = endpoint.metrics
+        if metrics.max_adapters is None or adapter in metrics.active_adapters:
+            return 0
+        if len(metrics.active_adapters) >= metrics.max_adapters:
+            return _ADAPTER_WAIT_TOKENS
+        return 0 if adapter in self._recent.get(endpoint, ()) else _ADAPTER_LOAD_TOKENS
+
+
+class Scorer:
+    """Computes the costs. It also remembers enough of earlier picks to use every endpoint of an idle pool."""
+
+    def __init__(
+        self, pool: Pool, index: Index, capacity: Capacity, adapters: LoadedAdapters, rng: random.Random
+    ) -> None:
+        self._pool = pool
+        self._index = index
+        self._capacity = capacity
+        self._adapters = adapters
         self._rng = rng
-        self._turns = np.zeros(0)
-        self._turn = 0
-        self._drawn: dict[int | None, float] = {}
+        self._picks = 0
+        self._last_picked = np.zeros(0)  # For each slot, the value of `_picks` when it was last picked.
+        # For each prefix, the uncached tokens of the requests that followed it since it last spread.
+        self._attracted: FIFOCache[int | None, float] = FIFOCache(_MAX_PREFIXES)
 
-    def add(self, slot: int) -> None:
-        self._turns = np.pad(self._turns, (0, max(slot + 1 - len(self._turns), 0)))
-        self._turns[slot] = -self._rng.random()  # So that replicas do not all rotate in step.
+    def add(self, endpoint: Endpoint) -> None:
+        self._last_picked = np.pad(self._last_picked, (0, max(endpoint.slot + 1 - len(self._last_picked), 0)))
+        # The first order is random, so that replicas do not all break ties towards the same endpoint.
+        self._last_picked[endpoint.slot] = -self._rng.random()
 
-    def costs(
-        self, slots: Slots, length: int, expected: Floats, prefix: int | None, prices: list[int] | None, load: Load
-    ) -> Costs:
-        """`prefix` names the longest part of the prompt that any endpoint holds, and `prices` are the adapter's."""
-        requests, tokens, queued = load.requests[slots], load.tokens[slots], load.queued[slots]
-        uncached = np.maximum(length - expected[slots], 1)
+    def cheapest(self, request: TokenizedRequest, overlap: Overlap, slots: Slots) -> Choice:
+        """A tie goes to the endpoint that was picked longest ago."""
+        costs = self._costs(request, overlap, slots)
+        tied = np.flatnonzero(costs.total == costs.total.min())
+        position = int(tied[self._last_picked[slots[tied]].argmin()])
+        return Choice(request, overlap, costs, position, self._pool[slots[position]])
+
+    def picked(self, choice: Choice) -> None:
+        """Record a choice that was reserved, for ties and for the spread penalty."""
+        costs = choice.costs
+        self._picks += 1
+        self._last_picked[choice.endpoint.slot] = self._picks
+        attracted = self._attracted.pop(costs.prefix, 0.0)
+        uncached = costs.uncached[choice.position]
+        # The count goes on only while the request follows the prefix and some candidate still lacks that prefix.
+        if costs.prefix and uncached == costs.uncached.min() < costs.uncached.max():
+            self._attracted[costs.prefix] = attracted + uncached
+
+    def _costs(self, request: TokenizedRequest, overlap: Overlap, slots: Slots) -> Costs:
+        load = self._capacity.load()
+        length = request.keys.length
+        requests = load.requests[slots]
+
+        # The request waits for the prompts ahead of it, and then for the part of its own that is not cached.
+        queued = load.queued[slots]
+        uncached = np.maximum(length - overlap.expected.sum(axis=0)[slots], 1)
+
+        # A token deep in a long prompt takes longer, because it attends to every token before it.
         own_attention = uncached * (length - uncached / 2) / _DOUBLING_CONTEXT
-        attention = own_attention + load.pairs[slots] / _DOUBLING_CONTEXT
+        attention = own_attention + load.attention_pairs[slots] / _DOUBLING_CONTEXT
+
+        # A request that does not fit in the cache waits for others to end, and it blocks those that arrive behind it.
         room = (load.capacity * _USABLE_CACHE - load.memory - load.output)[slots]
-        overflow = np.maximum(uncached - room, 0) * (1 + requests * _OVERFLOW_SHARE)
+        overflow = np.maximum(uncached - room, 0) * (1 + requests * _OVERFLOW_PER_REQUEST)
+
+        # Prefill that the best-cached endpoint would avoid delays every request that runs here. On an idle endpoint it
+        # delays nobody, so a hot prefix can spread.
         work = uncached + own_attention
         avoidable = work - work.min()
-        stall, decode = avoidable * requests, requests * _DECODE_STEPS
-        drawn = ((avoidable == 0) & (requests == 0)) * (self._drawn.get(prefix, 0.0) * _DRAWN_SHARE)
-        crowding = np.sqrt((requests + 1) * (tokens + length))
-        adapter = np.array(prices, float) if prices else np.zeros(len(slots))
-        total = (queued + uncached + attention + overflow + stall + decode + drawn + adapter) * crowding
+        recompute_penalty = avoidable * requests
+
+        # Decoding for other requests lasts longer than any queue. Counting it sends a new conversation to an endpoint
+        # with few requests, and not to one whose queue happens to be empty.
+        decode = requests * _DECODE_STEPS
+
+        # In an idle pool, every conversation would go to the first endpoint that cached the system prompt. So each
+        # request that reuses a prefix adds a share of its uncached tokens to a penalty on the endpoints that hold it.
+        # Once that exceeds the cost of recomputing the prefix, another endpoint takes a request and the penalty resets.
+        # A conversation's own prefix is reused only by its next turn, so this never moves a conversation.
+        prefix = self._longest_prefix(request.keys, overlap, slots)
+        idle_holders = (avoidable == 0) & (requests == 0)
+        spread_penalty = idle_holders * (self._attracted.get(prefix, 0.0) * _SPREAD_SHARE)
+
+        adapter = np.zeros(len(slots))
+        if request.adapter:
+            adapter[:] = [self._adapters.cost(self._pool[slot], request.adapter) for slot in slots.tolist()]
+
+        # Every step of an engine slows down with the number of its requests and with the tokens that they hold.
+        load_factor = np.sqrt((requests + 1) * (load.tokens[slots] + length))
+
+        tokens = queued + uncached + attention + overflow + recompute_penalty + decode + spread_penalty + adapter
         return Costs(
-            slots, prefix, queued, uncached, attention, overflow, stall, decode, drawn, adapter, crowding, total
+            slots=slots,
+            prefix=prefix,
+            queued=queued,
+            uncached=uncached,
+            attention=attention,
+            overflow=overflow,
+            recompute_penalty=recompute_penalty,
+            decode=decode,
+            spread_penalty=spread_penalty,
+            adapter=adapter,
+            load_factor=load_factor,
+            total=tokens * load_factor,
         )
 
-    def cheapest(self, costs: Costs) -> int:
-        """The winner's position among the candidates."""
-        tied = np.flatnonzero(costs.total == costs.total.min())
-        return int(tied[self._turns[costs.slots[tied]].argmin()])
-
-    def picked(self, costs: Costs, position: int) -> None:
-        self._turn += 1
-        self._turns[costs.slots[position]] = self._turn
-        drawn, uncached = self._drawn.pop(costs.prefix, 0.0), costs.uncached[position]
-        if costs.prefix and uncached == costs.uncached.min() < costs.uncached.max():
-            self._drawn[costs.prefix] = drawn + uncached
-            if len(self._drawn) > _PREFIXES_KEPT:
-                del self._drawn[next(iter(self._drawn))]
+    def _longest_prefix(self, keys: RequestKeys, overlap: Overlap, slots: Slots) -> int | None:
+        """The key of the last block of the first prompt that any candidate holds. It identifies that whole prefix."""
+        if not keys.sequences:
+            return None
+        best = self._pool[slots[overlap.expected[0, slots].argmax()]]
+        blocks = self._index.block_keys(keys, self._index[best].block_size)[0]
+        held = min(int(overlap.expected[0, best.slot]) // blocks.block_size, len(blocks.keys))
+        return blocks.keys[held - 1] if held else None

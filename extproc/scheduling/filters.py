@@ -1,76 +1,91 @@
-"""Which endpoints may take a request. Hard rules can leave none; a preference is dropped when none would meet it."""
+"""Which endpoints may take a request.
+
+There are two kinds of filter. A *requirement* may leave no endpoint, and the request then gets 503. A *preference* is
+ignored if no endpoint meets it, so that an engine can give its own error. To add a requirement, add a `_keep` to
+`destinations`. To add a preference, add a `_prefer` to `_apply_preferences`.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from extproc.load.outliers import OutlierDetector
 from extproc.scheduling.pool import Pool
-from extproc.types import Slots
+from extproc.scheduling.request import TokenizedRequest
+from extproc.types import Prompt, Slots
 
-Mask = NDArray[np.bool_]
-_NO_DECODE = ("prefill", "encode", "encode-prefill")
+RuledOut = dict[int, str]  # For /explain: the reason why each slot is not a candidate.
+
+_ROLES_THAT_DO_NOT_DECODE = ("prefill", "encode", "encode-prefill")
 
 
 class Filters:
-    def __init__(self, pool: Pool, failures: OutlierDetector) -> None:
-        self._pool, self._failures = pool, failures
-        self.refresh()
+    """Filters by arrays indexed by slot, which are rebuilt when the pool changes, so a pick never loops over it."""
 
-    def refresh(self) -> None:
-        """Call when the members, or what they serve, have changed."""
+    def __init__(self, pool: Pool, outliers: OutlierDetector) -> None:
+        self._pool = pool
+        self._outliers = outliers
+        self._rebuild()
+
+    def destinations(self, request: TokenizedRequest, ruled_out: RuledOut | None = None) -> Slots:
+        """The slots that the gateway may be told to send the request to."""
+        if self._revision != self._pool.revision:
+            self._rebuild()
+        slots = self._pool.within(None)
+        slots = _keep(slots, self._pool.within(request.http.subset), "not in the subset hint", ruled_out)
+        if not self._all_decode:
+            slots = _keep(slots, slots[self._decodes[slots]], "its role is not to decode", ruled_out)
+        return self._apply_preferences(slots, request.prompt, ruled_out)
+
+    def prefillers(self, request: TokenizedRequest) -> Slots:
+        """The slots that may compute the prompt for another endpoint. Call `destinations` first."""
+        # Being healthy and awake are requirements here, because the decoding endpoint can prefill for itself.
+        slots = np.setdiff1d(np.flatnonzero(self._prefills), self._outliers.ejected() + self._asleep)
+        return self._apply_preferences(slots, request.prompt, None)
+
+    def _apply_preferences(self, slots: Slots, prompt: Prompt, ruled_out: RuledOut | None) -> Slots:
+        if prompt.model in self._serving:
+            serving = slots[self._serving[prompt.model][slots]]
+            slots = _prefer(slots, serving, "it does not serve this model", ruled_out)
+        # The context should hold the prompt and one more token, and if possible all the output that is asked for.
+        longest = max(map(len, prompt.sequences), default=0) if prompt.exact else 0
+        for needed in (longest + 1, longest + prompt.output):
+            if needed > self._shortest_context:
+                slots = _prefer(slots, slots[self._context[slots] >= needed], "its context is too short", ruled_out)
+        if self._asleep:
+            slots = _prefer(slots, np.setdiff1d(slots, self._asleep), "it is asleep", ruled_out)
+        return _prefer(slots, self._outliers.usable(slots), "it has been failing", ruled_out)
+
+    def _rebuild(self) -> None:
         pool = self._pool
         width = max((endpoint.slot for endpoint in pool), default=-1) + 1
-        self._decodes, self._prefills = np.zeros((2, width), bool)
+        self._revision = pool.revision
+        self._decodes = np.zeros(width, bool)
+        self._prefills = np.zeros(width, bool)
         self._context = np.full(width, np.inf)
-        self._serving: dict[str, Mask] = {}
+        serving: dict[str, NDArray[np.bool_]] = {}
         for endpoint in pool:
-            role, facts = endpoint.spec.role, endpoint.facts
-            self._decodes[endpoint.slot] = role not in _NO_DECODE
+            role = endpoint.spec.role
+            self._decodes[endpoint.slot] = role not in _ROLES_THAT_DO_NOT_DECODE
             self._prefills[endpoint.slot] = "prefill" in role or role == "both"
-            self._context[endpoint.slot] = facts.context or np.inf
-            for name in facts.names:
-                self._serving.setdefault(name, np.zeros(width, bool))[endpoint.slot] = True
-        # An engine that lists nothing may serve anything.
-        unlisted = [endpoint.slot for endpoint in pool if not endpoint.facts.models]
-        for mask in self._serving.values():
-            mask[unlisted] = True
-        self._serving = {name: mask for name, mask in self._serving.items() if mask.sum() < len(pool)}
-        self._asleep = [endpoint.slot for endpoint in pool if endpoint.facts.asleep]
-        self._shortest = self._context.min(initial=np.inf)
+            self._context[endpoint.slot] = endpoint.info.context or np.inf
+            for name in endpoint.info.names:
+                serving.setdefault(name, np.zeros(width, bool))[endpoint.slot] = True
+        # An engine whose models are unknown may serve any of them.
+        unknown = [endpoint.slot for endpoint in pool if not endpoint.info.models]
+        for mask in serving.values():
+            mask[unknown] = True
+        # A model that every endpoint serves needs no filtering.
+        self._serving = {name: mask for name, mask in serving.items() if mask.sum() < len(pool)}
+        self._asleep = [endpoint.slot for endpoint in pool if endpoint.metrics.asleep]
+        self._shortest_context = self._context.min(initial=np.inf)
         self._all_decode = self._decodes.sum() == len(pool)
 
-    def destinations(
-        self,
-        subset: frozenset[str] | None,
-        model: str | None,
-        contexts: tuple[int, int],
-        why_not: dict[int, str] | None = None,
-    ) -> Slots:
-        """`why_not` is filled with the reason for each slot that is ruled out."""
-        slots = _narrow(self._pool.within(None), self._pool.within(subset), "not in the subset hint", why_not)
-        if not self._all_decode:
-            slots = _narrow(slots, slots[self._decodes[slots]], "its role is not to decode", why_not)
-        return self._preferred(slots, model, contexts, why_not)
 
-    def prefillers(self, model: str | None, contexts: tuple[int, int]) -> Slots:
-        slots = np.flatnonzero(self._prefills)
-        # With none that works, the decoding endpoint does better to prefill for itself.
-        return self._preferred(np.setdiff1d(slots, self._failures.benched() + self._asleep), model, contexts, None)
-
-    def _preferred(
-        self, slots: Slots, model: str | None, contexts: tuple[int, int], why_not: dict[int, str] | None
-    ) -> Slots:
-        if model in self._serving and len(kept := slots[self._serving[model][slots]]):
-            slots = _narrow(slots, kept, "it does not serve this model", why_not)
-        for needed in contexts:
-            if needed > self._shortest and len(kept := slots[self._context[slots] >= needed]):
-                slots = _narrow(slots, kept, "its context is too short", why_not)
-        if self._asleep and len(kept := np.setdiff1d(slots, self._asleep)):
-            slots = _narrow(slots, kept, "it is asleep", why_not)
-        return _narrow(slots, self._failures.usable(slots), "it has been failing", why_not)
-
-
-def _narrow(slots: Slots, kept: Slots, reason: str, why_not: dict[int, str] | None) -> Slots:
-    if why_not is not None:
-        why_not.update(dict.fromkeys(np.setdiff1d(slots, kept).tolist(), reason))
+def _keep(slots: Slots, kept: Slots, reason: str, ruled_out: RuledOut | None) -> Slots:
+    if ruled_out is not None:
+        ruled_out.update(dict.fromkeys(np.setdiff1d(slots, kept).tolist(), reason))
     return kept
+
+
+def _prefer(slots: Slots, preferred: Slots, reason: str, ruled_out: RuledOut | None) -> Slots:
+    return _keep(slots, preferred, reason, ruled_out) if len(preferred) else slots

@@ -1,9 +1,14 @@
-"""What operators declare about requests: the priorities of objectives, and rewrites of model names."""
+"""What operators declare about requests: the priorities of InferenceObjectives, and rewrites of model names."""
 
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from extproc.prompts.apis import find_api
+from extproc.prompts.rename import rename
+from extproc.types import RefusedError, Request
+
+# Each header has llm-d's name and an older one.
 _OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 _TENANT = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 _REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
@@ -12,35 +17,50 @@ HEADERS = (*_OBJECTIVE, *_TENANT, *_REWRITE)
 
 @dataclass(frozen=True, slots=True)
 class Rewrite:
-    models: frozenset[str]  # Empty matches every model.
+    """One rule of an InferenceModelRewrite."""
+
+    models: frozenset[str]  # If this is empty, the rule matches every model.
     targets: tuple[str, ...]
     weights: tuple[int, ...]
 
 
 @dataclass(slots=True)
 class Policies:
+    """The pool's objectives and rewrites, which the operator replaces as they change in the cluster."""
+
     objectives: Mapping[str, int] = field(default_factory=dict)
-    rewrites: Sequence[Rewrite] = ()  # In order of precedence.
+    rewrites: Sequence[Rewrite] = ()  # An earlier rule wins over a later one.
 
     def priority(self, headers: Mapping[str, str]) -> int:
-        return self.objectives.get(_first(headers, _OBJECTIVE), 0)
+        return self.objectives.get(_header(headers, _OBJECTIVE), 0)
 
-    def may_rewrite(self, headers: Mapping[str, str]) -> bool:
-        return bool(self.rewrites or _first(headers, _REWRITE))
+    def rewrite_model(self, request: Request, session: str | None) -> None:
+        """Change the `model` in the request's body if a header or a rule says so. Raises RefusedError."""
+        named = _header(request.headers, _REWRITE)
+        if not named and not self.rewrites:
+            return
+        try:
+            request.body = rename(request.body, lambda model: named or self._target(model, session))
+        except LookupError:
+            if request.skip_reason and find_api(request.path):
+                # The model is in the part of the body still to come, and engines may not know the client's name for it.
+                message = "The body came too slowly, or the picker is short of memory, to rewrite its model."
+                raise RefusedError(503, "rejected-unread", message, retry_after=1) from None
 
-    def rewritten(self, model: str, headers: Mapping[str, str], session: str | None) -> str:
-        if named := _first(headers, _REWRITE):
-            return named
+    def _target(self, model: str, session: str | None) -> str:
         exact = (rule for rule in self.rewrites if model in rule.models)
-        rule = next(exact, None) or next((rule for rule in self.rewrites if not rule.models), None)
-        # A session keeps to one side of a canary, or it would lose its cache at each change.
+        catch_all = (rule for rule in self.rewrites if not rule.models)
+        rule = next(exact, None) or next(catch_all, None)
+        if rule is None:
+            return model
+        # A session always gets the same target of a canary, because each change of model would cost it its cache.
         choose = random.Random(session).choices if session else random.choices
-        return choose(rule.targets, rule.weights)[0] if rule else model
+        return choose(rule.targets, rule.weights)[0]
 
 
 def tenant(headers: Mapping[str, str]) -> str:
-    return _first(headers, _TENANT)
+    return _header(headers, _TENANT)
 
 
-def _first(headers: Mapping[str, str], names: tuple[str, str]) -> str:
+def _header(headers: Mapping[str, str], names: tuple[str, str]) -> str:
     return headers.get(names[0]) or headers.get(names[1]) or ""

@@ -1,27 +1,38 @@
-"""The endpoints of the pool, each with a slot number that indexes every per-endpoint array."""
+"""The endpoints of the pool, and the models that they serve."""
 
 import ipaddress
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 import numpy as np
 
-from extproc.types import Endpoint, EndpointSpec, Slots, join_address
+from extproc.types import Clock, Endpoint, EndpointSpec, Slots, join_address
 
 
 class Pool:
-    def __init__(self) -> None:
-        self.known = False  # Whether membership has been reported at all, even as empty.
-        self._by_member: dict[EndpointSpec, Endpoint] = {}
+    """Gives each endpoint a slot: a small number that is its position in every per-endpoint array.
+
+    A part that keeps state for each endpoint adds its methods to `on_join` and `on_leave`.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._by_spec: dict[EndpointSpec, Endpoint] = {}
         self._by_slot: dict[int, Endpoint] = {}
         self._by_address: dict[str, Endpoint] = {}
         self._slots: Slots = np.zeros(0, np.intp)
+        self.on_join: list[Callable[[Endpoint], None]] = []
+        self.on_leave: list[Callable[[Endpoint], None]] = []
+        self.changed_at = clock()  # When an endpoint last joined or left.
+        self.revision = 0  # It rises with every `refresh`.
+        self.base_models: frozenset[str] = frozenset()  # Every name under which an engine serves its base model.
+        self.max_context: int | None = None
 
     def __iter__(self) -> Iterator[Endpoint]:
-        return iter(self._by_member.values())
+        return iter(self._by_spec.values())
 
     def __len__(self) -> int:
-        return len(self._by_member)
+        return len(self._by_spec)
 
     def __contains__(self, endpoint: Endpoint) -> bool:
         return self._by_slot.get(endpoint.slot) is endpoint
@@ -32,30 +43,45 @@ class Pool:
     def find(self, address: str) -> Endpoint | None:
         return self._by_address.get(address) or self._by_address.get(_canonical(address))
 
-    def update(self, members: Iterable[EndpointSpec]) -> tuple[list[Endpoint], list[Endpoint]]:
-        """Make the pool exactly `members`. Returns the endpoints that left and those that joined."""
-        wanted = dict.fromkeys(members)
-        left = [self._by_member.pop(member) for member in list(self._by_member) if member not in wanted]
-        taken = {endpoint.slot for endpoint in self}
-        free = (slot for slot in count() if slot not in taken)
-        joined = [Endpoint(member, next(free)) for member in wanted if member not in self._by_member]
-        self._by_member.update((endpoint.spec, endpoint) for endpoint in joined)
-        self._by_slot = {endpoint.slot: endpoint for endpoint in self}
-        self._by_address = {endpoint.address: endpoint for endpoint in self}
-        self._slots = np.array(sorted(self._by_slot), np.intp)
-        self.known = True
-        return left, joined
-
     def within(self, subset: frozenset[str] | None) -> Slots:
-        """The slots that a subset hint allows: `ip:port` names one endpoint, and a bare IP all of its ports."""
+        """The slots that a subset hint allows: `ip:port` names one endpoint, and a bare IP names all of its ports."""
         if subset is None:
             return self._slots
         names = {_canonical(name) for name in subset}
         return np.array([each.slot for each in self if each.address in names or each.spec.host in names], np.intp)
 
+    def update(self, specs: Iterable[EndpointSpec]) -> None:
+        """Make the pool consist of exactly these endpoints."""
+        wanted = dict.fromkeys(specs)
+        left = [self._by_spec.pop(spec) for spec in list(self._by_spec) if spec not in wanted]
+        taken = {endpoint.slot for endpoint in self}
+        free = (slot for slot in count() if slot not in taken)
+        joined = [Endpoint(spec, next(free)) for spec in wanted if spec not in self._by_spec]
+        if not left and not joined:
+            return
+        self._by_spec.update((endpoint.spec, endpoint) for endpoint in joined)
+        self._by_slot = {endpoint.slot: endpoint for endpoint in self}
+        self._by_address = {endpoint.address: endpoint for endpoint in self}
+        self._slots = np.array(sorted(self._by_slot), np.intp)
+        self.changed_at = self._clock()
+        self.refresh()
+        # Endpoints leave first, because those that join may reuse their slots.
+        for notify in self.on_leave:
+            for endpoint in left:
+                notify(endpoint)
+        for notify in self.on_join:
+            for endpoint in joined:
+                notify(endpoint)
+
+    def refresh(self) -> None:
+        """Call this when an endpoint's `info` has changed, or when it has fallen asleep or woken."""
+        self.base_models = frozenset().union(*(endpoint.info.models for endpoint in self))
+        self.max_context = max((endpoint.info.context or 0 for endpoint in self), default=0) or None
+        self.revision += 1
+
 
 def _canonical(name: str) -> str:
-    """An IPv6 address has many spellings."""
+    """An IPv6 address has many spellings, so it is rewritten in the one that endpoints use."""
     if name.count(":") < 2:
         return name
     host, _, port = name.removeprefix("[").partition("]")

@@ -1,103 +1,133 @@
-"""The order in which held requests are offered a place, and which is dropped when there are too many.
+"""The requests that wait at the picker: the order in which they are tried, and which is dropped if there are too many.
 
-By priority; then the tenant that has been served least; then the longest wait for each uncached token, which favours
-short work. Those that are overdue go before that, oldest first, so that long work is not starved.
+1. A higher priority goes first.
+2. Within a priority, the tenant that has been served the fewest tokens goes first.
+3. Within a tenant, overdue requests go first, oldest first, so that long prompts are not starved.
+4. The rest go by their wait for each uncached token, which favours short work.
 """
 
 import heapq
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
-T = TypeVar("T")
-_REQUEST_TOKENS = 512  # What a request costs beyond its prompt.
-_HEAD_START_SECONDS = 10.0  # Counted as waited. Without it, short work that has just come ranks behind everything.
+from extproc.scheduling.request import TokenizedRequest
+from extproc.types import Endpoint, Overlap, RefusedError, Reservation
+
+Resolve = Callable[[Reservation | RefusedError], None]
+
+_TOKENS_PER_REQUEST = 512  # A tenant is charged this much for each request, on top of its prompt.
+_HEAD_START_SECONDS = 10.0  # This is added to every wait, or a short request that has just come would rank last.
 
 
 @dataclass(slots=True, eq=False)
-class Waiter(Generic[T]):
-    item: T
-    priority: int
-    tenant: str
-    size: int
-    # A tenant is charged for the whole prompt. By uncached tokens a flood would get more than its share, since the
-    # longest queue always has a cached request to offer.
-    tokens: int
-    uncached: float
-    since: float
+class QueuedRequest:
+    request: TokenizedRequest
+    resolve: Resolve  # This is called once, when the request leaves the queue.
+    size: int  # The bytes of its body.
+    queued_at: float
+    deadline: float
+    # Flow control keeps what it learned in the last attempt to schedule the request, to make the next one cheaper.
+    overlap: Overlap | None = None
+    overlap_at: float = -math.inf
+    waits_for: Endpoint | None = None
+    attempted_at: float = -math.inf
+    has_room_since: float = math.inf
+
+    @property
+    def charge(self) -> int:
+        """Cached tokens count too, or a flooding tenant, which always has a cached request, would get extra turns."""
+        return self.request.prompt.length + _TOKENS_PER_REQUEST
 
 
 @dataclass(slots=True)
-class _Tenant(Generic[T]):
-    served: float
-    waiters: dict[Waiter[T], None] = field(default_factory=dict)
+class _Tenant:
+    served: float  # The sum of the charges of its requests that have left the queue for an endpoint.
+    waiting: dict[QueuedRequest, None] = field(default_factory=dict)
 
 
-class Queue(Generic[T]):
+class RequestQueue:
+    """Holds queued requests by priority and tenant, within a limit on their number and on their bytes."""
+
     def __init__(self, max_requests: int, max_bytes: int, overdue_seconds: float) -> None:
-        self._max_requests, self._max_bytes, self._overdue_seconds = max_requests, max_bytes, overdue_seconds
-        self._bands: dict[int, dict[str, _Tenant[T]]] = {}
-        self._all: dict[Waiter[T], None] = {}
+        self._max_requests = max_requests
+        self._max_bytes = max_bytes
+        self._overdue_seconds = overdue_seconds
+        self._by_priority: dict[int, dict[str, _Tenant]] = {}
+        self._all: dict[QueuedRequest, None] = {}
         self.bytes = 0
 
     def __len__(self) -> int:
         return len(self._all)
 
-    def __iter__(self) -> Iterator[Waiter[T]]:
+    def __iter__(self) -> Iterator[QueuedRequest]:
         return iter(list(self._all))
 
     @property
     def top_priority(self) -> int | None:
-        return max(self._bands, default=None)
+        return max(self._by_priority, default=None)
 
-    def add(self, waiter: Waiter[T]) -> list[Waiter[T]]:
-        """Returns those dropped to make room, which may include the newcomer."""
-        band = self._bands.setdefault(waiter.priority, {})
-        if waiter.tenant not in band:
-            # Being idle earns no credit.
-            band[waiter.tenant] = _Tenant(min((tenant.served for tenant in band.values()), default=0.0))
-        band[waiter.tenant].waiters[waiter] = self._all[waiter] = None
-        self.bytes += waiter.size
+    def add(self, queued: QueuedRequest) -> list[QueuedRequest]:
+        """Returns the requests that were dropped to stay within the limits, which may include this one."""
+        name = queued.request.tenant
+        tenants = self._by_priority.setdefault(queued.request.priority, {})
+        if name not in tenants:
+            # A new tenant starts level with the least served one, so that having been idle earns it no extra turns.
+            tenants[name] = _Tenant(min((tenant.served for tenant in tenants.values()), default=0.0))
+        tenants[name].waiting[queued] = None
+        self._all[queued] = None
+        self.bytes += queued.size
         dropped = []
         while len(self._all) > self._max_requests or self.bytes > self._max_bytes:
-            # The newest of the greediest tenant, so that a flood cannot take the others' places.
-            tenants = self._bands[min(self._bands)].values()
-            by_bytes = self.bytes > self._max_bytes
-            greediest = max(tenants, key=lambda t: sum(w.size for w in t.waiters) if by_bytes else len(t.waiters))
-            dropped.append(next(reversed(greediest.waiters)))
+            dropped.append(self._next_to_drop())
             self.remove(dropped[-1])
         return dropped
 
-    def remove(self, waiter: Waiter[T], served: bool = False) -> None:
-        if waiter not in self._all:
+    def remove(self, queued: QueuedRequest, served: bool = False) -> None:
+        if queued not in self._all:
             return
-        band = self._bands[waiter.priority]
-        tenant = band[waiter.tenant]
-        del self._all[waiter], tenant.waiters[waiter]
-        self.bytes -= waiter.size
-        tenant.served += served * (waiter.tokens + _REQUEST_TOKENS)
-        if not tenant.waiters:
-            del band[waiter.tenant]
-        if not band:
-            del self._bands[waiter.priority]
+        request = queued.request
+        tenants = self._by_priority[request.priority]
+        tenant = tenants[request.tenant]
+        del self._all[queued]
+        del tenant.waiting[queued]
+        self.bytes -= queued.size
+        if served:
+            tenant.served += queued.charge
+        if not tenant.waiting:
+            del tenants[request.tenant]
+        if not tenants:
+            del self._by_priority[request.priority]
 
-    def front(self, now: float, count: int) -> list[Waiter[T]]:
-        """The first `count`, in the order in which they would be served."""
+    def front(self, now: float, count: int) -> list[QueuedRequest]:
+        """The first `count` requests, in the order in which they would be served."""
 
-        def rank(waiter: Waiter[T]) -> tuple[bool, float]:
-            if (wait := now - waiter.since) >= self._overdue_seconds:
+        def rank(queued: QueuedRequest) -> tuple[bool, float]:
+            wait = now - queued.queued_at
+            if wait >= self._overdue_seconds:
                 return False, -wait
-            return True, -(wait + _HEAD_START_SECONDS) / waiter.uncached
+            return True, -(wait + _HEAD_START_SECONDS) / queued.request.uncached
 
-        ranked: list[Waiter[T]] = []
-        for priority in sorted(self._bands, reverse=True):
+        ranked: list[QueuedRequest] = []
+        for priority in sorted(self._by_priority, reverse=True):
+            # Each request is placed by what its tenant will have been served when its turn comes.
             turns = []
-            for tenant in heapq.nsmallest(count, self._bands[priority].values(), key=lambda t: t.served):
+            for tenant in heapq.nsmallest(count, self._by_priority[priority].values(), key=lambda each: each.served):
                 served = tenant.served
-                for waiter in sorted(tenant.waiters, key=rank)[:count]:
-                    turns.append((served, waiter))
-                    served += waiter.tokens + _REQUEST_TOKENS
-            ranked += [waiter for _, waiter in sorted(turns, key=lambda turn: turn[0])]
+                for queued in sorted(tenant.waiting, key=rank)[:count]:
+                    turns.append((served, queued))
+                    served += queued.charge
+            ranked += [queued for _, queued in sorted(turns, key=lambda turn: turn[0])]
             if len(ranked) >= count:
                 break
         return ranked[:count]
+
+    def _next_to_drop(self) -> QueuedRequest:
+        """The newest request of the largest tenant at the lowest priority, so that a flood displaces only itself."""
+        too_many_bytes = self.bytes > self._max_bytes
+
+        def share(tenant: _Tenant) -> int:
+            return sum(queued.size for queued in tenant.waiting) if too_many_bytes else len(tenant.waiting)
+
+        largest = max(self._by_priority[min(self._by_priority)].values(), key=share)
+        return next(reversed(largest.waiting))

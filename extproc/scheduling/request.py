@@ -1,30 +1,56 @@
-"""A request with all that we have worked out about it, and where it would go."""
+"""What the steps of scheduling pass to each other: a tokenized request, its costs, and the endpoint chosen for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from extproc.scheduling.cost import Costs
-from extproc.types import Endpoint, Overlap, Prompt, Request, RequestKeys
+from extproc.types import Endpoint, Floats, Overlap, Prompt, Request, RequestKeys, Slots
 
 
 @dataclass(slots=True, eq=False)
 class TokenizedRequest:
-    request: Request
+    """A request with everything about it that does not depend on the pool's load."""
+
+    http: Request
     prompt: Prompt
     keys: RequestKeys
     adapter: str | None = None
-    session: int | None = None
+    session: int | None = None  # A keyed digest of the session header.
     priority: int = 0
     tenant: str = ""
+    # Flow control sets this to the tokens that the cheapest endpoint lacks, and the queue is ordered by it.
+    uncached: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.uncached = max(self.prompt.length, 1)
+
+
+@dataclass(slots=True)
+class Costs:
+    """Each term of the cost for each candidate, in the order of `slots`. `cost.py` explains the terms."""
+
+    slots: Slots
+    prefix: int | None  # The key of the last block of the longest prefix that any candidate holds.
+    queued: Floats
+    uncached: Floats
+    attention: Floats
+    overflow: Floats
+    recompute_penalty: Floats
+    decode: Floats
+    spread_penalty: Floats
+    adapter: Floats
+    load_factor: Floats
+    total: Floats
 
 
 @dataclass(slots=True)
 class Choice:
-    job: TokenizedRequest
+    """Where a request would go. Nothing is reserved yet."""
+
+    request: TokenizedRequest
     overlap: Overlap
     costs: Costs
-    position: int  # Of the winner, among the candidates in `costs`.
+    position: int  # The position of `endpoint` among the candidates in `costs`.
     endpoint: Endpoint
-    prefill: "Choice | None" = None  # Where the prompt is computed, if that is another endpoint.
+    prefill: "Choice | None" = None  # The endpoint that computes the prompt, if that is not the same one.
 
     @property
     def uncached(self) -> float:

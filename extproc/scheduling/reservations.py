@@ -1,92 +1,185 @@
-"""A routed request, from its booking to its end: what the gateway is told, and what the response teaches us."""
+"""A routed request, from reserving its load to releasing it: what the gateway is told, and what the response shows."""
 
-from extproc.placement import Placement
+from dataclasses import dataclass
+
+from extproc.load.caches import CacheView
+from extproc.load.outliers import OutlierDetector
+from extproc.load.tracker import InFlightRequest, LoadTracker
+from extproc.scheduling.cost import LoadedAdapters, Scorer
 from extproc.scheduling.pool import Pool
-from extproc.scheduling.request import Choice
+from extproc.scheduling.request import Choice, TokenizedRequest
+from extproc.scheduling.sessions import Sessions
 from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
-from extproc.types import Outcome, Prompt, Route
+from extproc.types import (
+    Endpoint,
+    FirstToken,
+    Outcome,
+    Overlap,
+    Prompt,
+    Reservation,
+    ResponseEvent,
+    ResponseStarted,
+    Route,
+    Usage,
+)
 
-PREFILLER = "x-prefiller-host-port"
-_RUNNER_UP_SCORE = 0.999  # At most, so that a gateway that chooses for itself keeps a session at home.
+_PREFILLER_HEADER = "x-prefiller-host-port"
+# A session's endpoint may not be the cheapest. It must still have the top score, for a gateway that picks by score.
+_MAX_OTHER_SCORE = 0.999
 
 
-class Pick:
-    def __init__(self, choice: Choice, placement: Placement, settings: Settings, metrics: Metrics) -> None:
-        self._placement, self._fleet, self._metrics = placement, placement.fleet, metrics
-        job, prefill = choice.job, choice.prefill
-        self._job, self.route = job, _route(choice, self._fleet.pool, settings)
-        for chosen in filter(None, (choice, prefill)):
-            self._fleet.chooser.picked(chosen.costs, chosen.position)
-        metrics.picked(self.route)
-        self.booking = placement.book(choice.endpoint, job, choice.overlap, prefilled=prefill is not None)
-        self.prefill = placement.book(prefill.endpoint, job, prefill.overlap, home=False) if prefill else None
-        # Equal for requests that every endpoint should accept or refuse alike.
-        self._kind = hash((job.request.path, job.prompt.model, job.request.headers.get("authorization")))
+@dataclass(slots=True)
+class _Reserved:
+    request: TokenizedRequest
+    destination: InFlightRequest
+    prefill: InFlightRequest | None
+    signature: int  # See `OutlierDetector`.
 
-    def responded(self, status: int, served_by: str | None) -> None:
-        fleet = self._fleet
-        served = fleet.pool.find(served_by) if served_by else None
-        if served and served is not self.booking.endpoint:
-            if served.address in self.route.addresses and self.booking.endpoint in fleet.pool:
-                fleet.failures.failed(self.booking.endpoint)  # The gateway tried it first, and fell back.
-            fleet.ledger.release(self.booking, Outcome.ABORTED)
-            overlap = self._placement.overlap(self._job.keys)
-            self.booking = self._placement.book(served, self._job, overlap, prefilled=bool(self.prefill))
-        if status >= 300:
-            excused = status == 404 and _may_be_elsewhere(self._job.prompt)
-            own_fault = not excused and fleet.failures.is_own_fault(self.booking.endpoint, self._kind, status)
-            self.finish(Outcome.FAILED if own_fault else Outcome.REJECTED)
-        elif self.prefill:
-            # The decoding endpoint's sidecar answers only once the prefill is done.
-            fleet.ledger.release(self.prefill, Outcome.DONE)
 
-    def first_token(self) -> None:
-        if self.booking.outcome is None:
-            self._fleet.ledger.start(self.booking)
-            self._succeeded()
+class Reservations:
+    """Holds every reservation of this replica until it is released. Releasing one a second time does nothing."""
 
-    def reported(self, cached_tokens: int) -> None:
-        booking = self.booking
-        if booking.endpoint in self._fleet.pool and self._job.keys.count and not self.prefill:
-            found = min(cached_tokens, booking.tokens)
-            self._fleet.ledger[booking.endpoint].reported.add(booking.tokens, booking.expected, found)
+    def __init__(
+        self,
+        settings: Settings,
+        pool: Pool,
+        caches: CacheView,
+        tracker: LoadTracker,
+        scorer: Scorer,
+        sessions: Sessions,
+        adapters: LoadedAdapters,
+        outliers: OutlierDetector,
+        metrics: Metrics,
+    ) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._caches = caches
+        self._tracker = tracker
+        self._scorer = scorer
+        self._sessions = sessions
+        self._adapters = adapters
+        self._outliers = outliers
+        self._metrics = metrics
+        self._reserved: dict[int, _Reserved] = {}
 
-    def finish(self, outcome: Outcome) -> None:
-        fleet, booking = self._fleet, self.booking
-        if booking.outcome:
+    def reserve(self, choice: Choice) -> Reservation:
+        """Count the request as load on its destination, and on its prefill endpoint if it has one."""
+        request = choice.request
+        route = self._route(choice)
+        self._metrics.picked(route)
+        self._scorer.picked(choice)
+        destination = self._add_load(choice.endpoint, request, choice.overlap, request.session, bool(choice.prefill))
+        prefill = None
+        if choice.prefill:
+            self._scorer.picked(choice.prefill)
+            prefill = self._add_load(choice.prefill.endpoint, request, choice.overlap, None, False)
+        signature = hash((request.http.path, request.prompt.model, request.http.headers.get("authorization")))
+        self._reserved[destination.id] = _Reserved(request, destination, prefill, signature)
+        return Reservation(destination.id, route)
+
+    def observe(self, reservation: Reservation, event: ResponseEvent) -> None:
+        reserved = self._reserved.get(reservation.id)
+        if reserved is None:
             return
-        fleet.ledger.release(booking, outcome)
-        if self.prefill:
-            fleet.ledger.release(self.prefill, outcome)
+        match event:
+            case ResponseStarted():
+                if event.served_by:
+                    self._move_to(event.served_by, reserved, reservation.route)
+                if event.status >= 300:
+                    self.release(reservation, self._outcome_of_error(reserved, event.status))
+                elif reserved.prefill:
+                    # The decoding endpoint's sidecar answers only once the prefill is done.
+                    self._tracker.release(reserved.prefill, Outcome.DONE)
+            case FirstToken():
+                self._tracker.first_token(reserved.destination)
+                self._record_success(reserved)
+            case Usage():
+                self._record_usage(reserved, event.cached_tokens)
+
+    def release(self, reservation: Reservation, outcome: Outcome) -> None:
+        reserved = self._reserved.pop(reservation.id, None)
+        if reserved is None:
+            return
+        destination = reserved.destination
+        self._tracker.release(destination, outcome)
+        if reserved.prefill:
+            self._tracker.release(reserved.prefill, outcome)
         self._metrics.responses.labels(outcome.value).inc()
-        if outcome is Outcome.FAILED and booking.endpoint in fleet.pool:
-            fleet.failures.failed(booking.endpoint)
-        elif outcome in (Outcome.DONE, Outcome.UNSEEN) and not booking.started:
-            self._succeeded()
+        if outcome is Outcome.FAILED and destination.endpoint in self._pool:
+            self._outliers.failed(destination.endpoint)
+        elif outcome in (Outcome.DONE, Outcome.UNSEEN) and not destination.started:
+            self._record_success(reserved)
 
-    def _succeeded(self) -> None:
-        if self.booking.endpoint in self._fleet.pool:
-            self._fleet.failures.succeeded(self.booking.endpoint, self._kind)
+    def _add_load(
+        self, endpoint: Endpoint, request: TokenizedRequest, overlap: Overlap, session: int | None, prefilled: bool
+    ) -> InFlightRequest:
+        """`prefilled` means that another endpoint computes the prompt, so it takes only memory on this one."""
+        prompts = self._tracker.prompts_for(endpoint, request.keys, overlap)
+        if prefilled:
+            for prompt in prompts:
+                prompt.done = prompt.blocks.tokens
+        if request.adapter and (request.adapter in endpoint.info.adapters or not endpoint.info.models):
+            self._adapters.used(endpoint, request.adapter)
+        if session:
+            self._sessions.pin(session, endpoint)
+        self._outliers.picked(endpoint)
+        return self._tracker.reserve(endpoint, prompts, session=session)
+
+    def _move_to(self, address: str, reserved: _Reserved, route: Route) -> None:
+        """Move the load to the endpoint that the gateway really used, if that is not the one that we named."""
+        named = reserved.destination.endpoint
+        served = self._pool.find(address)
+        if served is None or served is named:
+            return
+        if served.address in route.addresses and named in self._pool:
+            self._outliers.failed(named)  # The gateway went on to one of our fallbacks, so it could not reach this one.
+        self._tracker.release(reserved.destination, Outcome.ABORTED)
+        request = reserved.request
+        overlap = self._caches.overlap(request.keys)
+        reserved.destination = self._add_load(served, request, overlap, request.session, bool(reserved.prefill))
+
+    def _outcome_of_error(self, reserved: _Reserved, status: int) -> Outcome:
+        if status == 404 and _may_exist_elsewhere(reserved.request.prompt):
+            return Outcome.REJECTED
+        if self._outliers.is_endpoints_fault(reserved.destination.endpoint, reserved.signature, status):
+            return Outcome.FAILED
+        return Outcome.REJECTED
+
+    def _record_success(self, reserved: _Reserved) -> None:
+        if reserved.destination.endpoint in self._pool:
+            self._outliers.succeeded(reserved.destination.endpoint, reserved.signature)
+
+    def _record_usage(self, reserved: _Reserved, cached_tokens: int) -> None:
+        """Keep the engine's count beside our prediction, unless another endpoint prefilled or we had no token ids."""
+        destination = reserved.destination
+        if destination.endpoint in self._pool and reserved.request.keys.sequences and not reserved.prefill:
+            reported = self._tracker[destination.endpoint].predictions.reported
+            reported.add(destination.tokens, destination.expected, min(cached_tokens, destination.tokens))
+
+    def _route(self, choice: Choice) -> Route:
+        costs = choice.costs
+        slot = choice.endpoint.slot
+        route = Route(
+            [choice.endpoint.address],
+            cached_tokens=int(sum(choice.overlap.cached[:, slot].tolist())),
+            expected_tokens=int(sum(choice.overlap.expected[:, slot].tolist())),
+            tokens=choice.request.prompt.length,
+            token_source=choice.request.prompt.source,
+        )
+        if choice.prefill:
+            route.headers[_PREFILLER_HEADER] = choice.prefill.endpoint.address
+        if self._settings.fallback_endpoints:
+            others = [each for each in costs.slots[costs.total.argsort()].tolist() if each != slot]
+            route.addresses += [self._pool[each].address for each in others[: self._settings.fallback_endpoints]]
+        if self._settings.emit_endpoint_scores:
+            scores = (costs.total[choice.position] / costs.total).clip(max=_MAX_OTHER_SCORE)
+            for each, score in zip(costs.slots.tolist(), scores.tolist(), strict=True):
+                route.scores[self._pool[each].address] = score
+            route.scores[choice.endpoint.address] = 1.0
+        return route
 
 
-def _may_be_elsewhere(prompt: Prompt) -> bool:
-    """Whether it may ask for what only another endpoint has: a stored response, or a model that we could not read."""
+def _may_exist_elsewhere(prompt: Prompt) -> bool:
+    """Whether the request may ask for what only another endpoint has: a stored response, or a model we did not read."""
     return prompt.fallback == "stored-history" or (prompt.source == "none" and prompt.model is None)
-
-
-def _route(choice: Choice, pool: Pool, settings: Settings) -> Route:
-    costs, prompt, slot = choice.costs, choice.job.prompt, choice.endpoint.slot
-    route = Route([choice.endpoint.address], tokens=prompt.length, token_source=prompt.source)
-    route.cached_tokens = int(sum(choice.overlap.cached[:, slot].tolist()))
-    route.expected_tokens = int(sum(choice.overlap.expected[:, slot].tolist()))
-    if choice.prefill:
-        route.headers[PREFILLER] = choice.prefill.endpoint.address
-    if settings.fallback_endpoints:
-        runners_up = [each for each in costs.slots[costs.total.argsort()].tolist() if each != slot]
-        route.addresses += [pool[each].address for each in runners_up[: settings.fallback_endpoints]]
-    if settings.emit_endpoint_scores:
-        scores = (costs.total[choice.position] / costs.total).clip(max=_RUNNER_UP_SCORE).tolist()
-        route.scores = {pool[each].address: score for each, score in zip(costs.slots.tolist(), scores, strict=True)}
-        route.scores[choice.endpoint.address] = 1.0
-    return route

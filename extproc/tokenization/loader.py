@@ -14,7 +14,7 @@ from extproc.prompts.errors import LoadError
 from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.telemetry.checks import Checks
 from extproc.tokenization.sources import TokenizerState
-from extproc.types import Endpoint, EngineFacts
+from extproc.types import Endpoint, EngineInfo
 
 log = structlog.get_logger()
 
@@ -60,9 +60,9 @@ class TokenizerLoader:
             return
         await self._load_first_of(candidates(engine))
 
-    def _engine_with_commonest_model(self) -> EngineFacts | None:
+    def _engine_with_commonest_model(self) -> EngineInfo | None:
         """A tie goes to the current model, so a rollout changes the tokenizer only once most engines have changed."""
-        engines = [endpoint.facts for endpoint in self._pool if endpoint.facts.root]
+        engines = [endpoint.info for endpoint in self._pool if endpoint.info.root]
         counts = Counter(engine.root for engine in engines)
         return max(engines, key=lambda engine: (counts[engine.root], engine.root == self._root), default=None)
 
@@ -84,10 +84,10 @@ class TokenizerLoader:
             "Set --tokenizer (Helm: tokenizer.hubName or tokenizer.volume) to its hub name or to a copy of its files."
         )
         self._state.settled.set()
-        self._checks.report("tokenizer", self._state.unavailable_reason, only_a_hint=True)
+        self._checks.report("tokenizer", self._state.unavailable_reason, hint=True)
 
 
-def candidates(engine: EngineFacts) -> list[str]:
+def candidates(engine: EngineInfo) -> list[str]:
     """The names under which to look for an engine's tokenizer, best first.
 
     The root is often a path that exists only in the engine's pod. A path inside a hub cache still contains the hub

@@ -154,9 +154,9 @@ class RemoteTokenizer:
 
 def _may_serve(endpoint: Endpoint, model: str | None) -> bool:
     """An engine that has not listed its models is assumed to serve any."""
-    if not model or not endpoint.facts.models:
+    if not model or not endpoint.info.models:
         return True
-    return model in endpoint.facts.models or model in endpoint.facts.adapters
+    return model in endpoint.info.models or model in endpoint.info.adapters
 
 
 def _ids_in(reply: Any, key: str) -> Tokens:

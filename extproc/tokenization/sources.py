@@ -81,7 +81,7 @@ class TokenSources:
         self._metrics.switches.labels(source).inc()
         log.info("token source switched", api=api_name, to=source, cause=cause or "Local ids are available again.")
         detail = None if source == "local" else f"{cause} Meanwhile {_EFFECT_OF_SOURCE[source]}."
-        self._checks.report("tokenizer", detail, api_name, only_a_hint=source == "engine")
+        self._checks.report("tokenizer", detail, api_name, hint=source == "engine")
 
     def refresh(self) -> None:
         """Switch back to local wherever that is possible again, so that the check clears even if no request comes."""

@@ -1,7 +1,6 @@
 import pytest
 
 from extproc.diagnostics.selfcheck import SelfCheck
-from extproc.telemetry.checks import Checks
 from extproc.types import Outcome
 from tests.support.fleets import Bench, ids, stored
 
@@ -9,8 +8,9 @@ from tests.support.fleets import Bench, ids, stored
 class Checked(Bench):
     def __init__(self, endpoints=1, **options):
         super().__init__(endpoints, **options)
-        self.checks = Checks()
-        self.selfcheck = SelfCheck(self.fleet, self.metrics, self.checks)
+        self.selfcheck = SelfCheck(
+            self.pool, self.index, self.tracker, self.outliers, self.metrics, self.checks, self.clock
+        )
 
     def failing(self, lag=0.0):
         self.wait(3)
@@ -46,7 +46,7 @@ def test_block_sizes_that_differ_give_a_hint():
 async def test_predictions_are_compared_with_usage_or_else_with_the_counters(by_usage):
     bench, hot = Checked(), ids(161)
     bench.feed(0, stored(hot))
-    facts = bench.endpoints[0].facts
+    counters = bench.endpoints[0].metrics
     for found, bypassing, failing in [(160, 0, []), (0, 0, ["predictions"]), (160, 0, []), (160, 9000, [])]:
         for _ in range(1 if by_usage else 2):
             for _ in range(20):
@@ -54,19 +54,21 @@ async def test_predictions_are_compared_with_usage_or_else_with_the_counters(by_
                 if by_usage:
                     pick.reported(found)
                 pick.finish(Outcome.DONE)
-            facts.queried, facts.hit = facts.queried + 20 * 161 + bypassing, facts.hit + 20 * found
+            counters.queried_tokens += 20 * 161 + bypassing
+            counters.hit_tokens += 20 * found
             seen = bench.failing()
         assert seen == failing
 
 
-async def test_counters_that_lag_behind_the_bookings_raise_nothing():
+async def test_counters_that_lag_behind_our_requests_raise_nothing():
     bench, hot = Checked(), ids(161)
     bench.feed(0, stored(hot))
-    facts = bench.endpoints[0].facts
+    counters = bench.endpoints[0].metrics
     for hits in (14, 20, 20):  # The first reading has six cold prompts from before the window.
         for _ in range(20):
             (await bench.pick(hot)).finish(Outcome.DONE)
-        facts.queried, facts.hit = facts.queried + 20 * 161, facts.hit + hits * 160
+        counters.queried_tokens += 20 * 161
+        counters.hit_tokens += hits * 160
         assert bench.failing() == []
 
 
@@ -88,5 +90,5 @@ async def test_silence_is_no_fault_when_the_engine_already_held_what_was_new_to_
     bench = Checked()
     for _ in range(5):
         (await bench.pick(ids(161))).finish(Outcome.DONE)
-    bench.endpoints[0].facts.computed = 5
+    bench.endpoints[0].metrics.computed_tokens = 5
     assert bench.failing() == []

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from extproc.diagnostics import probe as examination
-from extproc.process import diagnose
+from extproc.app import diagnose
+from extproc.diagnostics import probe
 from extproc.settings import Settings
 from tests.support import RECORDINGS, free_port
 from tests.support.command import KVPICK, run
@@ -60,7 +60,7 @@ async def test_a_fault_of_an_engine_is_named_with_its_remedy(rig, config, settin
 
 
 async def test_an_event_port_of_another_engine_is_found_by_a_test_prompt(rig, monkeypatch):
-    monkeypatch.setattr(examination, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(probe, "_EVENT_TIMEOUT_SECONDS", 2)
     ours, other = await rig.engines(2, event_sources=False)
     found = trouble(await diagnose(Settings(endpoint=(f"{ours.address},events={other.events_port}",))))
     assert "did not announce a test prompt" in found["events"][1]

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.common import cpu_seconds
 from extproc.index.decoding import MAX_BATCH_BYTES
-from extproc.prompts import limits
+from extproc.prompts.errors import MAX_PROMPTS, MAX_TOKENS
 from tests.support import until
 from tests.support.command import serve
 from tests.support.fleets import ids, stored
@@ -36,9 +36,9 @@ async def test_bodies_past_each_limit_fall_back_under_a_cap_on_memory_and_time(r
     cases = [
         (COMPLETIONS, b'{"prompt":' + b"[" * 100_000 + b"]" * 100_000 + b"}", {"invalid-body"}),
         (COMPLETIONS, b'{"prompt":"a","x":[' + b"[[[[]]]]," * 7_000_000 + b"0]}", {"too-large"}),
-        (COMPLETIONS, completion(["a"] * (limits.PROMPTS + 1)), {"too-large"}),
+        (COMPLETIONS, completion(["a"] * (MAX_PROMPTS + 1)), {"too-large"}),
         (COMPLETIONS, completion("a " * 30_000_000), {"too-large"}),
-        (COMPLETIONS, completion([1] * (limits.TOKENS + 1)), {"too-large"}),
+        (COMPLETIONS, completion([1] * (MAX_TOKENS + 1)), {"too-large"}),
         (COMPLETIONS, completion("\u00e9" * 3_000_000), {"too-large", "deadline"}),
         (COMPLETIONS, b'{"prompt":"' + "\u6f6e".encode() * 16_000_000 + b'"}', {"too-large"}),
         (COMPLETIONS, b'{"prompt":"' + ("\u6f6e" * 100_000 + "a b").encode() * 160 + b'"}', {"too-large", "deadline"}),

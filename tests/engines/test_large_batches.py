@@ -6,14 +6,10 @@ import tracemalloc
 import pytest
 
 from extproc.engines import sockets
-from extproc.engines.ports import Source
-from extproc.engines.recovery import Recovery
+from extproc.engines.ports import EventSource
 from extproc.engines.sequencer import Sequencer
-from extproc.engines.subscriber import Subscriber
-from extproc.index.decoding import MAX_BATCH_BLOCKS, MAX_BATCH_RUNS, decode
-from extproc.index.events import AllBlocksCleared, BlockStored, EventsLost
-from extproc.index.runs import STEP_BLOCKS
-from extproc.index.unpacking import SMALL_BYTES
+from extproc.index.decoding import MAX_BATCH_BLOCKS, MAX_BATCH_RUNS, SMALL_BYTES, decode
+from extproc.index.events import STEP_BLOCKS, AllBlocksCleared, BlockStored, EventsLost
 from tests.support import until
 from tests.support.fleets import Bench, ids, payload, removed, stored
 from tests.support.scripted import ScriptedEngine
@@ -38,7 +34,7 @@ async def test_every_form_of_a_long_prompt_is_stored_and_removed_whole(events):
     bench.feed(0, *events)
     assert await bench.cached(TOKENS) == [16 * BLOCKS]
     bench.feed(0, removed(HASHES[:2:-1]))
-    assert (await bench.cached(TOKENS), len(bench.fleet.index[bench.endpoints[0]])) == ([48], 3)
+    assert (await bench.cached(TOKENS), len(bench.index[bench.endpoints[0]])) == ([48], 3)
 
 
 @pytest.mark.parametrize("image_at", [0, STEP_BLOCKS - 1, STEP_BLOCKS, 2 * STEP_BLOCKS + 1])
@@ -97,55 +93,55 @@ def test_a_batch_past_a_limit_is_counted_and_lost_in_little_memory(events):
 
 async def test_the_loop_runs_meanwhile_and_the_batch_counts_only_at_its_end():
     bench = Bench(1)
-    feed, blocks = Recovery(bench.endpoints[0], bench.fleet, None, bench.metrics), bench.fleet.index[bench.endpoints[0]]
-    decoding = asyncio.create_task(feed.decode(payload(*[[]] * MAX_BATCH_BLOCKS)))
+    subscriber, blocks = bench.subscriber(0), bench.index[bench.endpoints[0]]
+    decoding = asyncio.create_task(subscriber.decode(payload(*[[]] * MAX_BATCH_BLOCKS)))
     for _ in range(2):
         await asyncio.sleep(0)
     assert not decoding.done()
     assert (await decoding).errors == MAX_BATCH_BLOCKS
 
-    feed.order.live(0, await feed.decode(payload(WHOLE)))
-    releasing, seen = asyncio.create_task(feed.release()), set()
+    subscriber.sequencer.add_live(0, await subscriber.decode(payload(WHOLE)))
+    releasing, seen = asyncio.create_task(subscriber.apply()), set()
     while not releasing.done():
         await asyncio.sleep(0)
-        seen.add((len(blocks), feed.order.sequence, feed.order.unsettled))
+        seen.add((len(blocks), subscriber.sequencer.sequence, subscriber.sequencer.between_positions))
     assert seen == {(step * STEP_BLOCKS, None, True) for step in (1, 2)} | {(BLOCKS, 0, False)}
 
 
 async def test_the_loop_runs_between_small_messages_too():
     bench, turns = Bench(1), []
-    feed = Recovery(bench.endpoints[0], bench.fleet, None, bench.metrics)
+    subscriber = bench.subscriber(0)
     asyncio.get_running_loop().call_soon(turns.append, 1)
     for _ in range(3):
-        await feed.decode(payload(*[[]] * (SMALL_BYTES - 100)))
+        await subscriber.decode(payload(*[[]] * (SMALL_BYTES - 100)))
     assert turns
 
 
 @pytest.mark.parametrize("stage", ["decoding", "applying"])
 async def test_a_first_batch_from_an_address_that_changes_meanwhile_leaves_nothing(rig, monkeypatch, stage):
     bench, engine = Bench(1), await rig.enter_async_context(ScriptedEngine(listeners=2))
-    old, new = (Source(f"127.0.0.1:{engine.spec(n).rpartition('=')[2]}", None) for n in range(2))
+    old, new = (EventSource(f"127.0.0.1:{engine.spec(n).rpartition('=')[2]}", None) for n in range(2))
     rig.callback((context := sockets.new_context()).destroy, 0)
-    follower = Subscriber(bench.endpoints[0], bench.fleet, context, bench.metrics, None, lambda: asyncio.sleep(0))
-    rig.callback(follower.close)
-    rig.callback(asyncio.create_task(follower.run()).cancel)
-    owner, name = (follower._feed, "decode") if stage == "decoding" else (bench.fleet, "apply")
+    subscriber = bench.subscriber(0, context)
+    rig.callback(subscriber.close)
+    rig.callback(asyncio.create_task(subscriber.run(lambda: asyncio.sleep(0))).cancel)
+    owner, name = (subscriber, "decode") if stage == "decoding" else (bench.caches, "apply")
     work = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: follower.listen(new) or work(*given))
-    follower.listen(old)
+    monkeypatch.setattr(owner, name, lambda *given: subscriber.listen(new) or work(*given))
+    subscriber.listen(old)
     await engine.subscribed()
     await engine.publish(WHOLE, to=[0])
     await engine.subscribed(1)
     await engine.publish(stored(theirs := ids(17)), to=[1])
-    await until(lambda: follower.order.sequence == 1)
+    await until(lambda: subscriber.sequencer.sequence == 1)
     assert (await bench.cached(theirs), await bench.expected(TOKENS)) == ([16], [0])
 
 
 def test_a_restart_in_the_middle_of_a_batch_drops_its_rest():
     order = Sequencer()
-    order.live(0, decode(payload(WHOLE)))
+    order.add_live(0, decode(payload(WHOLE)))
     order.release(STEP_BLOCKS)
     order.restart()
-    order.live(0, decode(payload(removed([1]))))
+    order.add_live(0, decode(payload(removed([1]))))
     (cleared, removal), batches = order.release(STEP_BLOCKS)
     assert (type(cleared), removal.hashes, batches) == (AllBlocksCleared, [1], 1)

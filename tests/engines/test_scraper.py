@@ -4,10 +4,9 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from extproc.engines.client import EngineError
 from extproc.engines.scraper import Scraper
 from extproc.telemetry.checks import Checks
-from extproc.types import Outcome
+from extproc.types import EngineError, Outcome
 from tests.support import RECORDINGS
 from tests.support.fleets import Bench, ids, request, stored
 
@@ -26,12 +25,11 @@ class Scraped(Bench):
         super().__init__(endpoints)
         self.prompt, self._client = ids(321), AsyncMock()
         self.feed(0, stored(self.prompt, size=32))
-        self._watcher = Scraper(self.endpoints[0], Mock(), self.fleet, self._client, None, self.metrics, Checks(), None)
-        self._watcher.close()  # So that only the test scrapes.
+        self._scraper = Scraper(self.endpoints[0], self._client, Mock(), self.recorder(), self.subscriber(0), Checks())
 
     async def scrape(self, page):
         self._client.fetch.side_effect = [page.encode() if page else EngineError("/metrics did not answer")]
-        await self._watcher._scrape()
+        await self._scraper.scrape()
         self.wait(1)
 
     async def chosen(self):
@@ -45,9 +43,9 @@ async def test_a_sleeping_engine_gets_no_requests_and_loses_its_cache_without_an
     assert await bench.chosen() == 0
     await bench.scrape(asleep(state))
     assert await bench.expected(bench.prompt) == [kept, 0]
-    assert {(await bench.pick(bench.prompt)).booking.endpoint for _ in range(4)} == {bench.endpoints[1]}
+    assert {(await bench.pick(bench.prompt)).endpoint for _ in range(4)} == {bench.endpoints[1]}
     await bench.scrape(AWAKE)
-    assert (await bench.pick(ids(100))).booking.endpoint is bench.endpoints[0]
+    assert (await bench.pick(ids(100))).endpoint is bench.endpoints[0]
 
 
 async def test_sleep_never_empties_the_pool_and_is_not_believed_without_a_fresh_page():
@@ -65,7 +63,7 @@ async def test_a_sleeping_engine_does_not_hide_that_the_others_are_saturated():
     bench = Scraped()
     await bench.scrape(asleep())
     await bench.pick(ids(10_000))
-    assert bench.picker.placement.saturation() > 1
+    assert bench.saturation.mean() > 1
 
 
 async def test_stale_gauges_mean_unknown_and_never_full():
@@ -74,7 +72,7 @@ async def test_stale_gauges_mean_unknown_and_never_full():
     assert await bench.chosen() == 1
     for _ in range(4):
         await bench.scrape(None)
-    assert (await bench.chosen(), bench.picker.placement.saturation()) == (0, 0)
+    assert (await bench.chosen(), bench.saturation.mean()) == (0, 0)
 
 
 @pytest.mark.parametrize(("tokens_a_second", "chosen"), [(0, 0), (500, 1)])
@@ -83,7 +81,7 @@ async def test_an_engine_whose_gauges_froze_at_full_gets_a_request_and_a_busy_on
     for second in range(15):
         await bench.scrape(page := f"{FULL}vllm:generation_tokens_total {second * tokens_a_second}")
     pick = await bench.pick(bench.prompt)
-    assert pick.booking.endpoint is bench.endpoints[chosen]
+    assert pick.endpoint is bench.endpoints[chosen]
     await bench.scrape(page)
     pick.finish(Outcome.ABORTED)
     assert await bench.chosen() == 1  # Gauges that a request has not moved are believed again.

@@ -8,7 +8,7 @@ def batch(sequence, run=0):
 
 def live(order, *sequences, run=0):
     for sequence in sequences:
-        order.live(sequence, batch(sequence, run))
+        order.add_live(sequence, batch(sequence, run))
     return released(order)
 
 
@@ -20,7 +20,7 @@ def test_batches_after_a_gap_wait_for_the_replay_and_each_is_applied_once():
     order = Sequencer()
     assert live(order, 0, 1, 4) == [0, 1]
     assert order.gap == range(2, 4)
-    assert order.replayed(1, [(n, batch(n)) for n in range(1, 7)])
+    assert order.add_replayed(1, [(n, batch(n)) for n in range(1, 7)])
     assert released(order) == [2, 3, 4, 5, 6]
     assert live(order, 5, 6, 7) == [7]
 
@@ -28,7 +28,7 @@ def test_batches_after_a_gap_wait_for_the_replay_and_each_is_applied_once():
 def test_a_gap_that_cannot_be_filled_puts_earlier_blocks_in_doubt():
     order = Sequencer()
     live(order, 0, 9)
-    order.replayed(0, [(n, batch(n)) for n in (7, 8, 9)])
+    order.add_replayed(0, [(n, batch(n)) for n in (7, 8, 9)])
     order.skip_gap()
     assert released(order) == ["EventsLost", 7, 8, 9]
 
@@ -49,7 +49,7 @@ def test_a_sequence_that_falls_is_a_restart():
 
 def test_a_restart_is_seen_when_all_that_we_had_came_by_replay():
     order = Sequencer()
-    order.replayed(0, [(n, batch(n)) for n in range(3)])
+    order.add_replayed(0, [(n, batch(n)) for n in range(3)])
     released(order)
     assert live(order, 0, run=1) == ["AllBlocksCleared", 0]
 
@@ -58,17 +58,17 @@ def test_a_replay_shows_a_new_run_that_has_passed_our_sequence_or_not_reached_it
     for answer in ([(n, batch(n, run=1)) for n in (1, 2, 3)], []):
         order = Sequencer()
         live(order, 0, 1)
-        assert not order.replayed(1, answer)
+        assert not order.add_replayed(1, answer)
         assert (released(order), order.sequence) == (["AllBlocksCleared"], None)
         assert live(order, 0, run=1) == [0]
 
 
 def test_a_new_start_time_clears_once_even_if_the_events_told_us_first():
     order = Sequencer()
-    order.running_since(10.0)
+    order.set_start_time(10.0)
     live(order, 0, 1)
-    order.running_since(20.0)
+    order.set_start_time(20.0)
     assert live(order, 0, 1, run=1) == ["AllBlocksCleared", 0, 1]
     assert live(order, 0, run=2) == ["AllBlocksCleared", 0]
-    order.running_since(30.0)
+    order.set_start_time(30.0)
     assert released(order) == []

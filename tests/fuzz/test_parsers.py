@@ -14,12 +14,11 @@ from extproc.engines import gauges
 from extproc.gateway.exchange import Buffer, Exchange, Rules
 from extproc.gateway.messages import DESTINATION
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
-from extproc.index import unpacking
+from extproc.index import decoding
 from extproc.index.decoding import decode
 from extproc.index.snapshot import Position, Snapshot
-from extproc.replication.load import SharedBookings
+from extproc.replication.client import Envelope
 from extproc.replication.messages import PeerMessage
-from extproc.replication.seal import Envelope
 from extproc.types import Outcome, Request, Route
 from tests.fuzz.strategies import NUMBERS, TEXTS, damaged, mutated, values
 from tests.support import RECORDINGS, recorded
@@ -66,7 +65,7 @@ def test_request_bodies(smol, with_tokenizer, data):
     headers = data.draw(st.sampled_from([{}, {}, {"x-llm-d-model-name-rewrite": "other"}]))
     request = Request(data.draw(st.just(path) | st.sampled_from(PATHS)), raw, headers)
     bench = bench_with_a_neighbour(smol if with_tokenizer else None)
-    asyncio.run(bench.picker.pick(request)).finish(Outcome.DONE)
+    asyncio.run(bench.send(request)).finish(Outcome.DONE)
     assert headers or request.body == raw
     assert bench.load(0) == bench.load(1) == [0, 0, 0]
     assert_undisturbed(bench)
@@ -87,37 +86,43 @@ BATCHES = st.lists(mutated(EVENTS, values(st.binary(max_size=9), st.sampled_from
 
 @given(
     st.lists(damaged(BATCHES.map(lambda events: msgspec.msgpack.encode([1.0, events]))), max_size=4),
-    st.sampled_from([unpacking.SMALL_BYTES, 40]),  # So that small batches also take the way of large ones.
+    st.sampled_from([decoding.SMALL_BYTES, 40]),  # So that small batches also take the way of large ones.
 )
 def test_events(payloads, small):
     bench = bench_with_a_neighbour()
     pick = asyncio.run(bench.pick([7, *PROMPT], on=0))
     for payload in payloads:
-        with mock.patch.object(unpacking, "SMALL_BYTES", small):
-            bench.fleet.apply(bench.endpoints[0], decode(payload).events)
+        with mock.patch.object(decoding, "SMALL_BYTES", small):
+            bench.caches.apply(bench.endpoints[0], decode(payload).events)
     pick.finish(Outcome.DONE)
     assert_undisturbed(bench)
 
 
-LINES = [
-    line for line in (RECORDINGS / "metrics-lora.txt").read_text().splitlines() if gauges.parse(line) != gauges.Gauges()
-]
+PAGES = [(RECORDINGS / name).read_text() for name in ("metrics.txt", "metrics-lora.txt")]
+LINES = [line for page in PAGES for line in page.splitlines() if gauges.parse(line) != gauges.Gauges()]
 VALUES = NUMBERS.map(str) | TEXTS | st.sampled_from(["+Inf", "1e17", "999999999", "1e-320"])
-SIZES = st.just("32") | VALUES
+LABELS = {"block_size": "32", "num_gpu_blocks": "128", "max_lora": "1"}
 
 
 @given(st.data())
 def test_metrics_pages(data):
     bench = bench_with_a_neighbour()
+    recorder = bench.recorder()
     for _ in range(2):
         lines = [data.draw(st.just(line) | VALUES.map(f"{line.rpartition(' ')[0]} ".__add__)) for line in LINES]
-        page = "\n".join(lines).replace('block_size="32"', f'block_size="{data.draw(SIZES)}"')
-        page = page.replace('num_gpu_blocks="', f'num_gpu_blocks="{data.draw(VALUES)}" x="')
-        seen = gauges.parse(data.draw(damaged(st.just(page.encode()))).decode(errors="replace"))
-        if seen.block_size and seen.blocks:
-            bench.fleet.describe(bench.endpoints[0], seen.block_size, seen.blocks)
-        bench.fleet.observe(bench.endpoints[0], seen.running or 0, seen.waiting or 0, seen.usage)
+        page = "\n".join(lines)
+        for name, recorded_value in LABELS.items():
+            label = f'{name}="{recorded_value}"'
+            assert label in page
+            page = page.replace(label, label.replace(recorded_value, data.draw(st.just(recorded_value) | VALUES)))
+        reading = gauges.parse(data.draw(damaged(st.just(page.encode()))).decode(errors="replace"))
+        recorder.record_gauges(bench.endpoints[0], reading)
         assert_undisturbed(bench)
+
+
+def test_the_lines_that_are_fuzzed_describe_a_cache_and_its_adapters():
+    reading = gauges.parse("\n".join(LINES))
+    assert (reading.block_size, reading.blocks, reading.max_adapters) == (32, 128, 1)
 
 
 @st.composite
@@ -166,22 +171,22 @@ def test_ext_proc_messages_in_any_order(sequence, room):
 
 def shared_values():
     bench, news = bench_with_a_neighbour(), PeerMessage("peer", 1.0)
-    bookings = SharedBookings("peer", bench.fleet, lambda: None)
+    bookings = bench.shared_load("peer")
     asyncio.run(bench.pick([7, *PROMPT], on=0))
     bookings.fill(news, heartbeat=True)
-    return news, bench.fleet.snapshot(bench.endpoints[1], Position(1.0, 5, 1.0, 0), 1.0)
+    return news, bench.index[bench.endpoints[1]].snapshot(Position(1.0, 5, 1.0, 0), 1.0)
 
 
-SEAL, (NEWS, SNAPSHOT) = Envelope(b"a secret for these tests"), shared_values()
+ENVELOPE, (NEWS, SNAPSHOT) = Envelope(b"a secret for these tests"), shared_values()
 
 
 @given(st.sampled_from([NEWS, SNAPSHOT]), st.sampled_from([PeerMessage, Snapshot, Position]), st.data())
 def test_redis_entries_open_only_as_they_were_written(value, kind, data):
     """Without the secret nobody can make one that opens, so this is all that Redis itself can do to us."""
-    sealed = SEAL.close(value, "key")
+    sealed = ENVELOPE.encrypt(value, "key")
     found, place = (
         data.draw(damaged(st.just(sealed)) | st.binary(max_size=40)),
         data.draw(st.sampled_from(["key", "moved"])),
     )
     intact = found == sealed and place == "key" and isinstance(value, kind)
-    assert SEAL.open(found, place, kind) == (value if intact else None)
+    assert ENVELOPE.decrypt(found, place, kind) == (value if intact else None)

@@ -6,7 +6,6 @@ import pytest
 
 from extproc.index.events import EventsLost
 from extproc.index.snapshot import Position
-from extproc.replication.load import SharedBookings
 from extproc.replication.messages import PeerMessage
 from extproc.types import Outcome
 from tests.support.fleets import Bench, hashes_of, ids, removed, stored
@@ -22,7 +21,7 @@ def tail(prompt, first, size=16):
 async def test_an_anchor_makes_its_blocks_exact_and_its_eviction_drops_its_ancestors(size):
     bench = Bench(1)
     system = ids(10 * size)
-    bench.fleet.describe(bench.endpoints[0], size, 1000)
+    bench.caches.set_size(bench.endpoints[0], size, 1000)
     prompt = system + ids(4 * size)
     pick = await bench.pick([*prompt, 0])
     bench.feed(0, tail(prompt, 10, size))
@@ -52,7 +51,7 @@ async def test_equal_blocks_with_two_possible_parents_are_not_anchored(differ):
         await bench.pick(prompt, cache_salt="t")
     bench.feed(0, tail(prefix + document, 4))
     assert await bench.cached(prompt) == [0]
-    assert bench.fleet.index[bench.endpoints[0]].blocks.orphans == 2
+    assert bench.index[bench.endpoints[0]].blocks.orphans == 2
 
 
 async def test_later_blocks_of_the_event_tell_two_prompts_apart_and_only_the_salted_one_is_credited():
@@ -71,7 +70,7 @@ async def test_a_child_brings_stale_blocks_back():
     bench = Bench(1)
     system = ids(160)
     bench.feed(0, stored(system))
-    bench.fleet.apply(bench.endpoints[0], [EventsLost()])
+    bench.caches.apply(bench.endpoints[0], [EventsLost()])
     prompt = system + ids(33)
     await bench.pick(prompt)
     bench.feed(0, tail(prompt, 10))
@@ -84,14 +83,14 @@ async def test_other_replicas_learn_an_anchor_from_shared_reservations_and_from_
     later = Bench(1)
     prompt = ids(161)
     message = PeerMessage("router", 0)
-    ours = SharedBookings("router", router.fleet, lambda: None)
-    theirs = SharedBookings("peer", peer.fleet, lambda: None)
+    ours = router.shared_load("router")
+    theirs = peer.shared_load("peer")
     await router.pick(prompt)
     ours.fill(message, heartbeat=False)
-    theirs.hear(message)
+    theirs.receive(message)
     peer.feed(0, tail(prompt, 6))
-    snapshot = peer.fleet.index[peer.endpoints[0]].snapshot(Position(1, 0, 1, 0), time.time())
-    later.fleet.restore(later.endpoints[0], snapshot, time.time())
+    snapshot = peer.index[peer.endpoints[0]].snapshot(Position(1, 0, 1, 0), time.time())
+    later.caches.restore(later.endpoints[0], snapshot, time.time())
     assert await peer.cached(prompt) == await later.cached(prompt) == [160]
     later.feed(0, removed(hashes_of(prompt)[5:]))
     assert await later.cached(prompt) == [0]

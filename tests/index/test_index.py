@@ -19,14 +19,13 @@ async def test_recorded_events_predict_the_recorded_cached_tokens(name, smol):
     bench = Bench(1, smol)
     after_reset = False
     checked = 0
-    bench.endpoints[0].facts.models = frozenset([smol.name])
-    bench.fleet.models_changed()
+    bench.serves(0, models=frozenset([smol.name]))
     for line in recorded(name):
         if line["type"] == "zmq":
-            bench.fleet.apply(bench.endpoints[0], decode(base64.b64decode(line["frames"][2])).events)
+            bench.caches.apply(bench.endpoints[0], decode(base64.b64decode(line["frames"][2])).events)
         elif line["type"] == "request" and not after_reset:
             choice = await bench.choose(Request(line["path"], json.dumps(line["body"]).encode()))
-            assert choice.job.prompt.sequences[0].tolist() == line["prompt_token_ids"], line["name"]
+            assert choice.request.prompt.sequences[0].tolist() == line["prompt_token_ids"], line["name"]
             assert choice.overlap.cached.sum() == line["cached_tokens"], line["name"]
             checked += 1
         after_reset = line["type"] == "reset"
@@ -153,7 +152,7 @@ async def test_blocks_from_an_image_on_are_never_credited_to_a_text_prompt():
     bench.feed(0, stored(tokens, hashes[:4], extra_keys=[None, None, [["image", 3]], None]))
     bench.feed(0, stored(tokens[64:], hashes[4:], parent=hashes[3]))
     assert await bench.cached(tokens) == [32]
-    assert bench.fleet.index[bench.endpoints[0]].blocks.orphans == 0
+    assert bench.index[bench.endpoints[0]].blocks.orphans == 0
 
 
 async def test_an_orphan_is_counted_and_never_attached_to_the_root():
@@ -161,14 +160,14 @@ async def test_an_orphan_is_counted_and_never_attached_to_the_root():
     tokens = ids(33)
     bench.feed(0, stored(tokens, parent=99))
     assert await bench.cached(tokens) == [0]
-    assert bench.fleet.index[bench.endpoints[0]].blocks.orphans == 2
+    assert bench.index[bench.endpoints[0]].blocks.orphans == 2
 
 
 async def test_lost_events_make_blocks_stale_and_later_evictions_still_count():
     bench = Bench(1)
     tokens = ids(65)
     bench.feed(0, stored(tokens))
-    bench.fleet.apply(bench.endpoints[0], [EventsLost()])
+    bench.caches.apply(bench.endpoints[0], [EventsLost()])
     assert (await bench.cached(tokens), await bench.expected(tokens)) == ([0], [64])
     bench.feed(0, removed(hashes_of(tokens)[2:]))
     assert await bench.expected(tokens) == [32]
@@ -180,7 +179,7 @@ async def test_a_repeated_announcement_expires_before_an_older_live_block():
     bench = Bench(1)
     old = ids(33)
     repeated = ids(65)
-    bench.fleet.describe(bench.endpoints[0], 16, 10)
+    bench.caches.set_size(bench.endpoints[0], 16, 10)
     bench.feed(0, stored(old))
     bench.feed(0, stored(repeated), stored(repeated), removed(hashes_of(repeated)))
     bench.feed(0, stored(ids(128)))
@@ -193,7 +192,7 @@ async def test_past_the_memory_limit_the_oldest_entries_go():
     for prompt in prompts:
         bench.feed(0, stored(prompt))
     bench.wait(1)
-    assert len(bench.fleet.index[bench.endpoints[0]]) <= 1000
+    assert len(bench.index[bench.endpoints[0]]) <= 1000
     assert (await bench.cached(prompts[0]), await bench.cached(prompts[-1])) == ([0], [1600])
 
 
@@ -201,7 +200,7 @@ async def test_a_new_endpoint_in_an_old_slot_starts_empty():
     bench = Bench(1)
     tokens = ids(33)
     bench.feed(0, stored(tokens))
-    bench.fleet.update([EndpointSpec("127.0.0.1", 8000, uid="another")])
+    bench.pool.update([EndpointSpec("127.0.0.1", 8000, uid="another")])
     assert await bench.expected(tokens) == [0]
 
 
@@ -282,7 +281,7 @@ def test_clearing_an_endpoint_touches_only_its_own_entries(monkeypatch, leaves):
     monkeypatch.setattr(Table, "read", lambda table, keys: touched.append(len(keys)) or read(table, keys))
     monkeypatch.setattr(Table, "items", lambda table: touched.append(len(table)) or items(table))
     if leaves:
-        bench.fleet.update([bench.endpoints[1].spec])
+        bench.pool.update([bench.endpoints[1].spec])
     else:
         bench.feed(0, {"type": "AllBlocksCleared"})
     assert 10 <= sum(touched) < 100

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from extproc.cli.flags import to_settings
-from extproc.cli.serve import serve
+from extproc.cli.serve import serve, to_settings
 from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.messages import DESTINATION
 from tests.support import ROOT, free_port, until

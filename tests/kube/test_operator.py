@@ -108,7 +108,7 @@ async def test_a_pod_deleted_while_the_watch_is_down_stops_receiving_traffic(rig
     front = await rig.front(picker)
     await routes_to(picker, front, a, b)
     relay.cut()
-    await failing(picker, "membership", "last known members")
+    await failing(picker, "membership", "last known endpoints")
     await namespace.delete_pod("b", at_once=True)
     await namespace.pod("later", "127.0.0.9", {"app": "other"})
     # With the history compacted away, no watch can ever report the deletion.

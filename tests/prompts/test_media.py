@@ -59,10 +59,10 @@ async def test_blocks_are_exact_up_to_the_first_item_and_history_knows_only_equa
         choice = await bench.choose(request(*shape(item)))
         return choice.overlap.cached.sum(), choice.overlap.expected.sum()
 
-    prompt = (await bench.choose(request(*shape("cat")))).job.prompt
+    prompt = (await bench.choose(request(*shape("cat")))).request.prompt
     before = prompt.sequences[0][: (prompt.sequences[0] >= 2**31).argmax()].tolist()
     exact = len(before) // 16 * 16
-    pick = await bench.picker.pick(request(*shape("cat")))
+    pick = await bench.send(request(*shape("cat")))
     bench.feed(0, stored(before + [7] * 300))  # Even an engine that does not mark the item's blocks.
     pick.finish(Outcome.DONE)
     bench.wait(3)
@@ -73,6 +73,6 @@ async def test_blocks_are_exact_up_to_the_first_item_and_history_knows_only_equa
 
 async def test_approximate_keys_tell_media_apart_too():
     bench = Bench(1)
-    (await bench.picker.pick(request(*chat("cat")))).finish(Outcome.DONE)
+    (await bench.send(request(*chat("cat")))).finish(Outcome.DONE)
     same, other = [(await bench.choose(request(*chat(item)))).overlap.expected.sum() for item in ("cat", "dog")]
     assert other < (len(RULES) + 64) / 4 < same - 150

@@ -8,9 +8,8 @@ import pytest
 from extproc.gateway import tls
 from extproc.index.events import BlockRemoved
 from extproc.index.snapshot import Position
-from extproc.replication.client import RedisClient
-from extproc.replication.precedence import Stored, compare
-from extproc.replication.seal import Envelope
+from extproc.replication.client import Envelope, RedisClient
+from extproc.replication.snapshots import Stored, compare_snapshots
 from extproc.settings import Settings
 from tests.support import ROOT, free_port, until
 from tests.support.command import serve
@@ -72,7 +71,7 @@ async def test_a_peer_that_is_asked_in_the_middle_of_a_batch_answers_after_it(ri
     asker, peer = await follow(rig, redis, engine), await follow(rig, redis, engine)
     await engine.publish(stored(ids(16)))
     await peer.settled(engine)
-    snapshots, unsettled = peer.app.sharing.snapshots, [True] * 2
+    snapshots, unsettled = peer.app.replicator.snapshots, [True] * 2
     store_now = snapshots.store_now
 
     async def busy_at_first(endpoints):
@@ -83,9 +82,9 @@ async def test_a_peer_that_is_asked_in_the_middle_of_a_batch_answers_after_it(ri
 
     monkeypatch.setattr(snapshots, "store_now", busy_at_first)
     monkeypatch.setattr("extproc.replication.snapshots._ANSWER_SECONDS", 20)
-    await until(lambda: asker.app.sharing.snapshots._channel.listeners)
-    (endpoint,) = asker.app.fleet.pool
-    assert (await asker.app.sharing.snapshots.load_fresh(endpoint)).position.sequence == 0
+    await until(lambda: asker.app.replicator.snapshots._channel.listeners)
+    (endpoint,) = asker.app.parts.pool
+    assert (await asker.app.replicator.snapshots.load_fresh(endpoint)).position.sequence == 0
     assert not unsettled
 
 
@@ -96,9 +95,9 @@ async def test_a_stalled_replica_cannot_overwrite_a_newer_snapshot(rig, redis):
     await engine.subscribed(1)
     await engine.publish(stored(ids(16)))
     await stalled.settled(engine)
-    (endpoint,), snapshots = stalled.app.fleet.pool, stalled.app.sharing.snapshots
+    (endpoint,), snapshots = stalled.app.parts.pool, stalled.app.replicator.snapshots
     (head,) = await snapshots._store.heads([endpoint])
-    stale = stalled.app.fleet.index[endpoint].snapshot(stalled.app._engines.position(endpoint), time.time())
+    stale = stalled.app.parts.index[endpoint].snapshot(stalled.app._engines.position(endpoint), time.time())
 
     await engine.publish(stored(ids(16)), to=[1])
     await current.settled(engine)
@@ -114,23 +113,23 @@ async def test_a_stalled_replica_cannot_overwrite_a_newer_snapshot(rig, redis):
     [
         (Position(1.0, 900, 9.0, 0), Stored.USELESS),
         (Position(None, 900, 9.0, 0), Stored.USELESS),
-        (Position(30.0, 0, 31.0, 0), Stored.LATER_RUN),
-        (Position(None, 0, 31.0, 0), Stored.LATER_RUN),
-        (Position(10.0, 40, 15.0, 0), Stored.FULLER),
-        (Position(10.0, 50, 20.0, 9), Stored.PATCHIER),
+        (Position(30.0, 0, 31.0, 0), Stored.LATER_EPOCH),
+        (Position(None, 0, 31.0, 0), Stored.LATER_EPOCH),
+        (Position(10.0, 40, 15.0, 0), Stored.MORE_COMPLETE),
+        (Position(10.0, 50, 20.0, 9), Stored.LESS_COMPLETE),
         (Position(10.0, 49, 19.0, 5), Stored.BEHIND),
         (Position(10.0, 50, 20.0, 5), Stored.LEVEL),
         (Position(10.0, 51, 21.0, 9), Stored.AHEAD),
     ],
 )
-def test_precedence(theirs, verdict):
-    assert compare(Position(10.0, 50, 20.0, 5), theirs) is verdict
+def test_comparing_snapshots(theirs, verdict):
+    assert compare_snapshots(Position(10.0, 50, 20.0, 5), theirs) is verdict
 
 
 async def test_history_gives_affinity_without_events_is_shared_and_survives_a_restart(rig, redis):
     engines = await rig.engines(3, events_port=None)
     one, two = [await rig.picker(engines, **redis.settings) for _ in range(2)]
-    await until(lambda: two.app.sharing.channel.listeners)
+    await until(lambda: two.app.replicator.channel.listeners)
     opening = text(300)
     home = (await (await rig.front(one)).send(CHAT, chat(opening))).engine
     follow_up = chat(opening, "Yes.", "Why?")
@@ -152,12 +151,12 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
     front, sizes = await rig.front(replica), []
     listener = redis.client.pubsub()
     await listener.psubscribe("*")
-    await until(lambda: replica.app.sharing.channel.listeners)
+    await until(lambda: replica.app.replicator.channel.listeners)
     for _ in range(2):
         for _ in range(20):
             await front.send(COMPLETIONS, completion([77] * 200, cache_salt=f"tenant-{text(3)}"))
         await replica.settled(engine)
-        await replica.app.sharing.snapshots.store_now(list(replica.app.fleet.pool))
+        await replica.app.replicator.snapshots.store_now(list(replica.app.parts.pool))
         (key,) = await redis.client.keys()
         sizes.append(await redis.client.hstrlen(key, "body"))
     assert 48 * 32 < min(sizes) <= max(sizes) < 64 * 32 + 400
@@ -171,7 +170,7 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
     opened = b"".join(bytes(seal.open(value, place.decode(), msgspec.Raw)) for value, place in seen)
     for telling in (b"tenant-", b"MMMMMM", b"M\0\0\0M\0\0\0"):
         assert telling not in opened
-    names, _ = replica.app.fleet.index[next(iter(replica.app.fleet.pool))].blocks.items()
+    names, _ = replica.app.parts.index[next(iter(replica.app.parts.pool))].blocks.items()
     assert names[0].tobytes() in opened
     assert not any(names[0].tobytes() in value for value, _ in seen)
     assert not {"cmdstat_scan", "cmdstat_flushdb"} & (await redis.client.info("commandstats")).keys()
@@ -202,7 +201,7 @@ async def test_a_damaged_snapshot_is_passed_over_and_replaced(rig, redis, damage
     assert await cached(replica, prompt) == 64
 
     async def mended():
-        snapshot = await replica.app.sharing.snapshots.load(next(iter(replica.app.fleet.pool)))
+        snapshot = await replica.app.replicator.snapshots.load(next(iter(replica.app.parts.pool)))
         return snapshot and snapshot.position.sequence == 0
 
     await until(mended)
@@ -214,14 +213,15 @@ async def test_format_1_still_loads(rig, redis):
     for key, fields in fixture["keys"].items():
         await redis.client.hset(key, mapping={name: base64.b64decode(value) for name, value in fields.items()})
     replica = await rig.picker([], endpoint=("127.0.0.1:1,events=1",), **redis.settings)
-    (endpoint,), fleet = replica.app.fleet.pool, replica.app.fleet
-    snapshot = await replica.app.sharing.snapshots.load(endpoint)
+    (endpoint,) = replica.app.parts.pool
+    caches = replica.app.parts.caches
+    snapshot = await replica.app.replicator.snapshots.load(endpoint)
     assert snapshot.position == Position(1000.0, 41, 1001.5, 0)
-    fleet.restore(endpoint, snapshot, snapshot.taken_at)
+    caches.restore(endpoint, snapshot, snapshot.taken_at)
     for case in fixture["cases"]:
         (row,) = (await replica.explain(COMPLETIONS, case["body"]))["endpoints"]
         assert [row["cached_tokens"], row["expected_tokens"]] == case["tokens"]
-    fleet.apply(endpoint, [BlockRemoved([fixture["last_hash"]])])
+    caches.apply(endpoint, [BlockRemoved([fixture["last_hash"]])])
     assert await cached(replica, fixture["cases"][0]["body"]["prompt"]) == fixture["cases"][0]["tokens"][0] - 16
 
 
@@ -242,7 +242,7 @@ async def test_tls_and_passwords_work_and_no_log_shows_one(rig, tmp_path, server
     (engine,) = await rig.engines(1)
     url = f"rediss://:pa55%3Aw%40rd%2Fx@localhost:{port}/1"
     good = await rig.picker([engine], **redis.settings | {"redis_url": f"{url}?ssl_ca_certs={certificate}"})
-    assert good.app.sharing.channel.up
+    assert good.app.replicator.channel.up
     doubting = await rig.picker([engine], **redis.settings | {"redis_url": url})
     assert "ssl_ca_certs" in (await doubting.failing())["redis"]
     wrong = await serve(

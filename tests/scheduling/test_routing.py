@@ -1,16 +1,19 @@
 import random
+import re
 from collections import Counter
 
 import pytest
 
+from extproc.diagnostics.explain import Explainer
 from extproc.types import EndpointSpec, Outcome, RefusedError, Request
+from tests.support import ROOT
 from tests.support.fleets import Bench, hashes_of, ids, removed, request, stored
 
 
 async def serve(bench, prompt, status=200):
     """One whole request, with the events that the engine would send."""
     pick = await bench.pick(prompt)
-    number = bench.endpoints.index(pick.booking.endpoint)
+    number = bench.endpoints.index(pick.endpoint)
     if status == 200:
         bench.feed(number, stored(prompt))
     pick.responded(status, None)
@@ -18,23 +21,45 @@ async def serve(bench, prompt, status=200):
     return number
 
 
-async def test_the_cost_is_the_documented_formula():
-    bench, warm = Bench(2), ids(1000)
-    bench.feed(0, stored(warm[:640]))
+async def test_the_cost_is_the_formula_in_the_manual():
+    """The formula is read from the manual, and each term is worked out here from its description there."""
+    bench = Bench(2)
+    warm = ids(1000)
+    bench.caches.set_size(bench.endpoints[1], 16, 100)
+    bench.endpoints[1].metrics.max_adapters = 1
+    bench.feed(0, stored(warm[:640], lora_name="poet"))
+    (await bench.pick(warm[:640] + ids(320), model="poet")).finish(Outcome.ABORTED)
     await bench.pick(ids(320), on=1)
-    costs = (await bench.choose(request(warm))).costs
-    rest, whole, queued = (
-        end - start + (end**2 - start**2) / 2**16 for start, end in [(640, 1000), (0, 1000), (0, 320)]
-    )
-    busy = (queued + whole + (whole - rest) * 1 + 256 * 1) * (2 * 1320) ** 0.5
-    assert costs.total.tolist() == pytest.approx([rest * 1000**0.5, busy])
+
+    def attention(start, end):
+        return (end**2 - start**2) / 2 / 32_768
+
+    idle = dict.fromkeys(("queued", "overflow", "stall", "decode", "adapter"), 0)
+    idle |= {"uncached": 360, "attention": attention(640, 1000), "drawn": 320 / 32, "crowding": 1000**0.5}
+    busy = {
+        "queued": 320,
+        "uncached": 1000,
+        "attention": attention(0, 320) + attention(0, 1000),
+        "overflow": (320 + 1000 + 2 * 256 - 0.9 * 1600) * (1 + 1 / 10),
+        "stall": 640 + attention(0, 640),
+        "decode": 256,
+        "drawn": 0,
+        "adapter": 1024,
+        "crowding": (2 * 1320) ** 0.5,
+    }
+    (formula,) = re.findall(r"^    (\(queued .*)$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    explainer = Explainer(bench.picker, bench.pool, bench.caches, bench.tracker)
+    rows = (await explainer.explain(request(warm, model="poet")))["endpoints"]
+    for row, terms in zip(rows, (idle, busy), strict=True):
+        assert row["terms"] == pytest.approx(terms)
+        assert row["cost"] == pytest.approx(eval(formula, {}, terms))
 
 
 @pytest.mark.parametrize(("blocks", "chosen"), [(10_000, 0), (500, 1)])
 async def test_a_prefix_is_computed_again_elsewhere_when_its_endpoint_has_no_room(blocks, chosen):
     bench, warm = Bench(2), ids(2000)
     for number, capacity in enumerate([blocks, 10_000]):
-        bench.fleet.describe(bench.endpoints[number], 16, capacity)
+        bench.caches.set_size(bench.endpoints[number], 16, capacity)
         (await bench.pick(ids(8000), on=number)).first_token()
     bench.feed(0, stored(warm[:640]))
     assert (await bench.choose(request(warm))).endpoint is bench.endpoints[chosen]
@@ -70,9 +95,9 @@ async def test_a_burst_with_one_new_prefix_stays_together_and_unrelated_ones_spr
     bench, prefix = Bench(4), ids(8000)
     for number in list(range(4)) * 6:  # On an idle endpoint, computing the prefix again would delay nobody.
         await bench.pick(ids(2000), on=number)
-    assert len({(await bench.pick(prefix + ids(20))).booking.endpoint for _ in range(4)}) == 1
+    assert len({(await bench.pick(prefix + ids(20))).endpoint for _ in range(4)}) == 1
     bench = Bench(4)
-    assert len({(await bench.pick(ids(8000))).booking.endpoint for _ in range(4)}) == 4
+    assert len({(await bench.pick(ids(8000))).endpoint for _ in range(4)}) == 4
 
 
 async def test_shared_blocks_count_once_and_events_count_prefill_down():
@@ -137,15 +162,16 @@ async def test_a_prompt_counts_while_its_events_are_on_their_way_and_an_eviction
 async def test_a_late_release_does_not_touch_an_endpoint_that_rejoined():
     bench = Bench(1)
     pick = await bench.pick(ids(100))
-    bench.fleet.update([])
-    _, bench.endpoints = bench.fleet.update([EndpointSpec("127.0.0.1", 8000)])
+    bench.pool.update([])
+    bench.pool.update([EndpointSpec("127.0.0.1", 8000)])
+    bench.endpoints = list(bench.pool)
     pick.responded(500, None)
     pick.finish(Outcome.DONE)
     assert bench.load(0) == [0, 0, 0]
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_the_ledger_returns_to_zero_whatever_the_order(seed):
+async def test_the_load_returns_to_zero_whatever_the_order(seed):
     rng, bench, picks = random.Random(seed), Bench(1), []
     for _ in range(300):
         prompt = [token for _ in range(rng.randrange(1, 6)) for token in [rng.randrange(2)] * 16]
@@ -161,14 +187,14 @@ async def test_the_ledger_returns_to_zero_whatever_the_order(seed):
 
 
 @pytest.mark.parametrize("fault", [503, 429, 404])
-async def test_a_failing_endpoint_is_benched_probed_and_taken_back(fault):
+async def test_a_failing_endpoint_is_ejected_probed_and_taken_back(fault):
     bench = Bench(2)
 
     async def burst(status):
         taken = 0
         for _ in range(50):
             pick = await bench.pick(ids(100))
-            if pick.booking.endpoint is bench.endpoints[0]:
+            if pick.endpoint is bench.endpoints[0]:
                 taken += 1
                 pick.responded(status, None)
             pick.first_token()
@@ -181,22 +207,22 @@ async def test_a_failing_endpoint_is_benched_probed_and_taken_back(fault):
     assert await burst(200) > 25
 
 
-async def test_the_whole_pool_is_never_benched():
+async def test_the_whole_pool_is_never_ejected():
     bench = Bench(2)
     assert {await serve(bench, ids(20), status=500) for _ in range(20)} == {0, 1}
 
 
 async def test_a_request_with_no_tokens_counts_as_a_quarter_of_its_bytes():
     bench = Bench(1)
-    await bench.picker.pick(Request("/v1/audio/transcriptions", bytes(4000)))
-    await bench.picker.pick(Request("/v1/models"))
+    await bench.send(Request("/v1/audio/transcriptions", bytes(4000)))
+    await bench.send(Request("/v1/models"))
     assert bench.load(0) == [2, 1001, 1001]
 
 
 async def test_an_error_of_ours_routes_on_load_and_is_counted(monkeypatch):
     bench = Bench(1)
     monkeypatch.setattr("extproc.index.keys.BlockHasher.extend", lambda *_: 1 / 0)
-    assert (await bench.pick(ids(100))).booking.endpoint is bench.endpoints[0]
+    assert (await bench.pick(ids(100))).endpoint is bench.endpoints[0]
     assert bench.metrics.registry.get_sample_value("kvpick_fallbacks_total", {"reason": "error"}) == 1
 
 
@@ -206,32 +232,34 @@ async def test_an_error_of_ours_routes_on_load_and_is_counted(monkeypatch):
 )
 async def test_subset_hints(subset, ports):
     bench = Bench(0)
-    bench.fleet.update([EndpointSpec("127.0.0.1", 1), EndpointSpec("127.0.0.1", 2), EndpointSpec("::1", 3)])
+    bench.pool.update([EndpointSpec("127.0.0.1", 1), EndpointSpec("127.0.0.1", 2), EndpointSpec("::1", 3)])
     hinted = Request("/", subset=frozenset(subset))
     if ports is None:
         with pytest.raises(RefusedError):
-            await bench.picker.pick(hinted)
+            await bench.send(hinted)
     else:
-        assert {(await bench.picker.pick(hinted)).booking.endpoint.spec.port for _ in range(6)} == ports
+        assert {(await bench.send(hinted)).endpoint.spec.port for _ in range(6)} == ports
 
 
-async def test_a_model_that_no_endpoint_knows_benches_none():
+async def test_a_model_that_no_endpoint_knows_ejects_none():
     bench = Bench(2)
     for _ in range(20):
         (await bench.pick(ids(20), model="unknown")).responded(404, None)
-    assert bench.fleet.failures.failing() == []
+    assert bench.outliers.failing() == []
 
 
-async def test_a_large_batch_is_booked_whole_with_few_parts():
+async def test_a_large_batch_is_reserved_whole_with_few_parts():
     bench, prefix = Bench(1), ids(32)
-    pick = await bench.pick([prefix + ids(17) for _ in range(1000)])
-    assert len(pick.booking.parts) < 20
+    tracked = []
+    bench.tracker.on_change = tracked.append
+    await bench.pick([prefix + ids(17) for _ in range(1000)])
+    assert len(tracked[0].prompts) < 20
     assert bench.load(0)[1] > 48_000
 
 
 async def test_history_is_bounded_by_the_cache_evicts_tails_first_and_expires():
     bench, prompts = Bench(1, publishes=False), [ids(641) for _ in range(3)]
-    bench.fleet.describe(bench.endpoints[0], 16, 100)
+    bench.caches.set_size(bench.endpoints[0], 16, 100)
     for prompt in prompts:
         (await bench.pick(prompt)).finish(Outcome.DONE)
         bench.wait(3)

@@ -1,21 +1,24 @@
-"""A fleet and a picker with no sockets, and event payloads to feed them."""
+"""A picker with no sockets, and event payloads to feed it."""
 
 import itertools
 import json
 import random
+from dataclasses import replace
 
 import msgspec
 
-from extproc.fleet import Fleet
+from extproc.diagnostics.state import State
+from extproc.engines.recorder import EngineRecorder
+from extproc.engines.subscriber import Subscriber
 from extproc.index.decoding import decode
-from extproc.index.prefix_index import Index
-from extproc.picker import Picker
+from extproc.picker import build_picker
+from extproc.replication.load import SharedLoad
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.tokenization.service import TokenizerService
 from extproc.tokenization.sources import TokenizerState
-from extproc.types import EndpointSpec, Request
+from extproc.types import EndpointSpec, FirstToken, Request, ResponseStarted, Usage
 from tests.support import Clock
 
 _starts = itertools.count(1000, 100_000)
@@ -50,35 +53,88 @@ def request(prompt, headers=None, subset=None, **more):
     return Request("/v1/completions", body, headers or {}, subset)
 
 
+class Routed:
+    """A reservation, with the calls that the gateway would make about it."""
+
+    def __init__(self, picker, reservation, endpoint):
+        self._picker = picker
+        self.reservation = reservation
+        self.route = reservation.route
+        self.endpoint = endpoint
+
+    def responded(self, status, served_by):
+        self._picker.observe(self.reservation, ResponseStarted(status, served_by))
+
+    def first_token(self):
+        self._picker.observe(self.reservation, FirstToken())
+
+    def reported(self, cached_tokens):
+        self._picker.observe(self.reservation, Usage(cached_tokens))
+
+    def finish(self, outcome):
+        self._picker.release(self.reservation, outcome)
+
+
 class Bench:
-    def __init__(self, endpoints=2, model=None, publishes=True, settings=None, **index):
-        self.clock, self.metrics = Clock(), Metrics()
-        self.fleet = Fleet(Index(b"a secret for tests", self.clock, **index), self.clock, random.Random(0))
-        _, self.endpoints = self.fleet.update([EndpointSpec("127.0.0.1", 8000 + n) for n in range(endpoints)])
+    """One pool's parts on a clock that the test moves. Each part is an attribute, such as `bench.index`."""
+
+    def __init__(self, endpoints=2, model=None, publishes=True, settings=None, max_bytes=2**30):
+        self.clock = Clock()
+        self.metrics = Metrics()
+        self.checks = Checks()
+        tokenize = TokenizerService(TokenizerState(model), None, self.metrics, Checks()).tokenize
+        settings = Settings(max_index_memory=max_bytes, **settings or {})
+        secret = b"a secret for tests"
+        self.parts = build_picker(settings, secret, tokenize, self.metrics, self.clock, rng=random.Random(0))
+        self.pool.update([EndpointSpec("127.0.0.1", 8000 + n) for n in range(endpoints)])
+        self.endpoints = list(self.pool)
         for endpoint in self.endpoints:
-            endpoint.facts.publishes = publishes
-        reader = TokenizerService(TokenizerState(model), None, self.metrics, Checks())
-        self.picker = Picker(Settings(**settings or {}), self.fleet, reader, self.metrics)
+            endpoint.events.connected = publishes
+
+    def __getattr__(self, name):
+        return getattr(self.parts, name)
+
+    def state(self):
+        parts = (self.pool, self.index, self.tracker, self.capacity, self.saturation, self.flow_control.queue)
+        return State(*parts, self.checks, self.metrics, lambda: True, lambda _: None, lambda: 1)
+
+    def recorder(self):
+        parts = (self.pool, self.caches, self.tracker, self.capacity, self.outliers, self.adapters)
+        return EngineRecorder(*parts, self.metrics)
+
+    def subscriber(self, number, context=None):
+        return Subscriber(self.endpoints[number], self.pool, self.caches, context, None, self.metrics, self.clock)
+
+    def shared_load(self, name):
+        return SharedLoad(name, self.pool, self.index, self.tracker, self.sessions, self.peers, self.clock)
+
+    def serves(self, number, **info):
+        self.endpoints[number].info = replace(self.endpoints[number].info, **info)
+        self.pool.refresh()
 
     def feed(self, number, *events):
         batch = decode(payload(*events))
         assert not batch.errors
-        self.fleet.apply(self.endpoints[number], batch.events)
+        self.caches.apply(self.endpoints[number], batch.events)
 
     def wait(self, seconds):
         self.clock.now += seconds
-        self.fleet.maintain()
+        self.parts.maintain()
 
     def load(self, number):
         """Requests, distinct tokens, and tokens still to compute."""
-        return self.fleet.ledger.load()[:3, self.endpoints[number].slot].tolist()
+        return self.tracker.totals()[:3, self.endpoints[number].slot].tolist()
+
+    async def send(self, request):
+        reservation = await self.picker.pick(request)
+        return Routed(self.picker, reservation, self.pool.find(reservation.route.addresses[0]))
 
     async def pick(self, prompt, on=None, **more):
         subset = None if on is None else frozenset([self.endpoints[on].address])
-        return await self.picker.pick(request(prompt, subset=subset, **more))
+        return await self.send(request(prompt, subset=subset, **more))
 
     async def choose(self, request):
-        return self.picker.placement.choose(await self.picker.read(request))
+        return self.picker.choose(await self.picker.prepare(request))
 
     async def cached(self, prompt, **more):
         return (await self.choose(request(prompt, **more))).overlap.cached.sum(axis=0).tolist()

@@ -113,7 +113,9 @@ class Replica(Client):
 
     async def metric(self, series):
         lines = (await self.send("/metrics")).body.decode().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(series))
+        values = [float(line.split()[-1]) for line in lines if line.startswith(series)]
+        assert values, f"there is no series {series}"
+        return sum(values)
 
     async def ready(self):
         async def check():
@@ -129,7 +131,7 @@ class Replica(Client):
             idle = not any(each["in_flight"] for each in seen.values())
             if engines and self.app:
                 # A scrape may have caught a request that went straight to an engine, and a short prompt would avoid it.
-                idle = idle and not self.app.picker.placement.load().requests.any()
+                idle = idle and not self.app.parts.capacity.load().requests.any()
             return idle and all(seen[engine.address]["sequence"] == engine.sequence for engine in engines)
 
         await until(check)

@@ -8,12 +8,12 @@ from extproc.telemetry.metrics import Metrics
 from extproc.tokenization.loader import TokenizerLoader
 from extproc.tokenization.service import TokenizerService
 from extproc.tokenization.sources import TokenizerState
-from extproc.types import Endpoint, EndpointSpec, Request
+from extproc.types import Endpoint, EndpointSpec, EngineInfo, Request
 
 
 def running(root):
     endpoint = Endpoint(EndpointSpec("127.0.0.1", 8000), 0)
-    endpoint.facts.root = root
+    endpoint.info = EngineInfo(root=root)
     return endpoint
 
 

@@ -1,0 +1,120 @@
+"""Writes what engines report over HTTP to their endpoints, and to the load. It does no I/O."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from extproc.engines.gauges import Gauges
+from extproc.load.caches import CacheView
+from extproc.load.capacity import Capacity
+from extproc.load.outliers import OutlierDetector
+from extproc.load.tracker import LoadTracker
+from extproc.scheduling.cost import LoadedAdapters
+from extproc.scheduling.pool import Pool
+from extproc.telemetry.metrics import Metrics, RecentRatio
+from extproc.types import Endpoint, EngineError, EngineInfo
+
+_SCRAPES_IN_HIT_RATE = 30
+_SCRAPES_UNTIL_FROZEN = 10
+
+
+@dataclass(slots=True)
+class _PastScrapes:
+    last: Gauges = field(default_factory=Gauges)
+    hit_rate: RecentRatio = field(default_factory=lambda: RecentRatio(_SCRAPES_IN_HIT_RATE))
+    refused: bool = False  # Whether the engine has refused a connection since it last answered.
+    unchanged: int = 0  # The number of equal readings in a row, with no request of ours on the engine.
+
+
+class EngineRecorder:
+    """The only writer of `Endpoint.info` and `Endpoint.metrics`."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        caches: CacheView,
+        tracker: LoadTracker,
+        capacity: Capacity,
+        outliers: OutlierDetector,
+        adapters: LoadedAdapters,
+        metrics: Metrics,
+    ) -> None:
+        self._pool = pool
+        self._caches = caches
+        self._tracker = tracker
+        self._capacity = capacity
+        self._outliers = outliers
+        self._adapters = adapters
+        self._metrics = metrics
+        self._past: dict[Endpoint, _PastScrapes] = {}
+        self.model_named = asyncio.Event()  # It is set once any engine has said which model it loaded.
+
+    def remove(self, endpoint: Endpoint) -> None:
+        self._past.pop(endpoint, None)
+
+    def record_info(self, endpoint: Endpoint, info: EngineInfo) -> None:
+        if info != endpoint.info:
+            endpoint.info = info
+            self._pool.refresh()
+        if info.root:
+            self.model_named.set()
+
+    def record_failure(self, endpoint: Endpoint, error: EngineError) -> None:
+        """Take a scrape that failed."""
+        # Only a refused connection shows that the engine is down. Any other error may affect our connection alone.
+        if error.refused:
+            self._past_scrapes(endpoint).refused = True
+            self._outliers.failed(endpoint)
+        self._set_asleep(endpoint, False)
+
+    def record_gauges(self, endpoint: Endpoint, gauges: Gauges) -> None:
+        past = self._past_scrapes(endpoint)
+        if past.refused:
+            past.refused = False
+            self._outliers.reset(endpoint)
+        endpoint.metrics.prefix_caching = gauges.prefix_caching
+        endpoint.metrics.max_adapters = gauges.max_adapters
+        endpoint.metrics.active_adapters = gauges.active_adapters
+        self._adapters.used(endpoint, *gauges.active_adapters)
+        if gauges.block_size and gauges.blocks:
+            self._caches.set_size(endpoint, gauges.block_size, gauges.blocks)
+        # A sleeping vLLM stays ready, and may not announce that its cache is gone until it wakes.
+        self._set_asleep(endpoint, gauges.asleep)
+        if gauges.cache_dropped:
+            self._caches.clear(endpoint)
+        self._record_load(endpoint, gauges, past)
+        self._record_hits(endpoint, gauges, past)
+        past.last = gauges
+
+    def _record_load(self, endpoint: Endpoint, gauges: Gauges, past: _PastScrapes) -> None:
+        unchanged = gauges == past.last and not self._tracker[endpoint].peak_requests
+        past.unchanged = past.unchanged + 1 if unchanged else 0
+        if past.unchanged >= _SCRAPES_UNTIL_FROZEN:
+            # vLLM's gauges can freeze when every request is cancelled, and only a new request refreshes them. An
+            # engine that looks busy would never get one, so it is taken to be idle.
+            self._capacity.observe(endpoint, 0, 0, None)
+        elif gauges.running is not None or gauges.waiting is not None:
+            self._capacity.observe(endpoint, gauges.running or 0, gauges.waiting or 0, gauges.usage)
+
+    def _record_hits(self, endpoint: Endpoint, gauges: Gauges, past: _PastScrapes) -> None:
+        before = past.last
+        if not gauges.queried or before.queried is None or gauges.queried <= before.queried:
+            return
+        queried = gauges.queried - before.queried
+        hit = max((gauges.hit or 0) - (before.hit or 0), 0)
+        past.hit_rate.add(hit, queried)
+        totals = endpoint.metrics
+        totals.queried_tokens += queried
+        totals.hit_tokens += hit
+        totals.computed_tokens = (totals.computed_tokens or 0) + max(queried - hit, 0)
+        totals.hit_rate = past.hit_rate.value
+        self._metrics.observed(queried, hit)
+
+    def _set_asleep(self, endpoint: Endpoint, asleep: bool) -> None:
+        if endpoint.metrics.asleep != asleep:
+            endpoint.metrics.asleep = asleep
+            self._pool.refresh()
+
+    def _past_scrapes(self, endpoint: Endpoint) -> _PastScrapes:
+        if endpoint not in self._past:
+            self._past[endpoint] = _PastScrapes()
+        return self._past[endpoint]
