@@ -87,6 +87,9 @@ class App:
 
     async def __aenter__(self) -> Self:
         try:
+            self._traces = Traces() if self.settings.tracing else None
+            if self._traces:
+                self._stack.push_async_callback(asyncio.to_thread, self._traces.close)
             self._connect_engines()
             await self._start_tokenization()
             self._keep_running(lambda: self.parts.flow_control.run(self.parts.picker.schedule), "flow-control")
@@ -243,10 +246,7 @@ class App:
     async def _start_servers(self) -> None:
         settings = self.settings
         parts = self.parts
-        traces = Traces() if settings.tracing else None
-        if traces:
-            self._stack.push_async_callback(asyncio.to_thread, traces.close)
-        self.gateway = Gateway(settings, parts.picker, self.metrics, self.checks, traces)
+        self.gateway = Gateway(settings, parts.picker, self.metrics, self.checks, self._traces)
         self._stack.push_async_callback(self.gateway.stop)
         await self.gateway.start()
 
@@ -348,8 +348,6 @@ async def diagnose(settings: Settings) -> dict[str, Any]:
             tls.credentials(settings.cert_path, Checks())
         if settings.proxy_port:
             find_envoy()
-        if settings.tracing:
-            Traces().close()
         async with App(settings, dry_run=True) as app:
             return await app.doctor.run()
     except SettingsError as error:

@@ -41,7 +41,7 @@ _CHATS: list[dict[str, Any]] = [{"messages": _TURNS[-1:]}, {"messages": _TURNS},
 
 @dataclass(frozen=True, slots=True)
 class EngineProbe:
-    """Tries an engine's HTTP port, metrics, KV events and replay. It sends the engine one short prompt."""
+    """Tries an engine's HTTP port, metrics, KV events and replay. It sends one or two short prompts."""
 
     settings: Settings
     pool: Pool

@@ -62,10 +62,10 @@ class SelfCheck:
     def run(self, loop_lag: float) -> None:
         """Call this about once a second, with how many seconds late the call is."""
         failing = set(self._outliers.failing())
-        some_work = len(failing) < len(self._pool)
+        others_are_healthy = len(failing) < len(self._pool)
         for endpoint in self._pool:
             self._checks.report(
-                "endpoints", _EJECTED if endpoint in failing else None, endpoint.address, hint=some_work
+                "endpoints", _EJECTED if endpoint in failing else None, endpoint.address, hint=others_are_healthy
             )
             self._check_events(endpoint)
             self._check_predictions(endpoint)

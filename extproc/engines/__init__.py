@@ -11,6 +11,5 @@
 - `recorder`: writes them to the endpoint and to the load.
 - `client`: the HTTP client.
 
-To support another kind of engine, add its metric names to `gauges`, its way of reporting event ports to `info`, its
-event format to `index/decoding.py`, and any API of its own to `prompts/apis.py`.
+docs/contributing.md lists the places to change for another kind of engine.
 """

@@ -16,10 +16,12 @@ class ReportedPorts(NamedTuple):
 
 
 class _ModelCard(msgspec.Struct):
-    id: str | int
+    """Its fields are untyped, so that one odd value does not cost us the rest of the list."""
+
+    id: Any
     parent: Any = None  # Only a LoRA adapter has one.
-    root: str | None = None
-    max_model_len: int | None = None
+    root: Any = None
+    max_model_len: Any = None
 
 
 class _ModelList(msgspec.Struct):
@@ -47,14 +49,14 @@ class _SglangServerInfo(msgspec.Struct):
     """Newer releases give `kv_events`. Older ones only repeat their --kv-events-config flag, as a JSON string."""
 
     kv_events: _SglangEventPorts | None = None
-    kv_events_config: str | msgspec.UnsetType | None = msgspec.UNSET
+    kv_events_config: Any = msgspec.UNSET
 
 
 async def read_info(client: EngineClient, endpoint: Endpoint) -> EngineInfo:
     """Raises EngineError. If the answer is not a list of models, what we knew before is returned."""
     reply = await client.json(endpoint, "/v1/models")
     try:
-        cards = msgspec.convert(reply, _ModelList, strict=False).data
+        cards = msgspec.convert(reply, _ModelList).data
     except msgspec.ValidationError:
         return endpoint.info
     bases = [card for card in cards if not card.parent]
@@ -62,21 +64,23 @@ async def read_info(client: EngineClient, endpoint: Endpoint) -> EngineInfo:
     adapters = frozenset(str(card.id) for card in cards if card.parent)
     if not bases:
         return replace(endpoint.info, models=models, adapters=adapters)
-    context = max(bases[0].max_model_len or 0, 0) or None
-    return EngineInfo(models, adapters, root=bases[0].root or str(bases[0].id), context=context)
+    context = None
+    with contextlib.suppress(TypeError, ValueError):
+        context = max(int(bases[0].max_model_len), 0) or None
+    return EngineInfo(models, adapters, root=str(bases[0].root or bases[0].id), context=context)
 
 
 async def read_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts | None:
     """Returns None if the engine does not say where it publishes."""
     for read in (_read_vllm_ports, _read_sglang_ports):
-        with contextlib.suppress(EngineError, ValueError):
+        with contextlib.suppress(EngineError, TypeError, ValueError):
             return await read(client, endpoint)
     return None
 
 
 async def _read_vllm_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts:
-    by_rank = msgspec.convert(await client.json(endpoint, "/kv_event_sources"), dict[str, _VllmPublisher])
-    publisher = by_rank.get(str(endpoint.spec.rank)) or next(iter(by_rank.values()), _VllmPublisher())
+    by_rank = msgspec.convert(await client.json(endpoint, "/kv_event_sources"), dict[str, _VllmPublisher | None])
+    publisher = by_rank.get(str(endpoint.spec.rank)) or next(filter(None, by_rank.values()), _VllmPublisher())
     return ReportedPorts(_port(publisher.endpoint), _port(publisher.replay_endpoint))
 
 

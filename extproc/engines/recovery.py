@@ -1,6 +1,6 @@
 """Recovers the KV events that we missed: at start-up, after a reconnect, and when the live stream has a gap.
 
-There are three sources, tried in this order:
+For a gap there are three sources, tried in this order. At start-up the snapshot comes first, and a replay follows it.
 
 1. The engine's replay buffer, which holds its most recent batches.
 2. A snapshot in Redis, which is the index that another replica, or our predecessor, had built.
@@ -118,6 +118,7 @@ class Recovery:
         await self._apply()
         ours = sequencer.position
 
+        # In a position, `reach` is the last batch applied, and `since` is the first batch after the latest gap.
         in_replay_buffer = bool(batches) and batches[0][0] == theirs.sequence
         replay_continues_it = in_replay_buffer and batches[0][1].stamp == theirs.stamp
         start_times_known = ours.started is not None and theirs.started is not None

@@ -1,4 +1,4 @@
-"""How busy and how healthy each endpoint is. Nothing here does I/O, and every class takes its clock as an argument.
+"""How busy and how healthy each endpoint is. Nothing here does I/O, and the clock is always passed in.
 
 - `tracker`: the requests in flight on every endpoint, from all replicas. Start here.
 - `endpoint`: the prompts in flight on one endpoint, and how much of each is still to be computed.

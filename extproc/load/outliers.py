@@ -10,7 +10,7 @@ from cachetools import TTLCache
 
 from extproc.types import Clock, Endpoint, Slots
 
-_EJECT_AT_FAILURES = 2.5
+_EJECT_AT_FAILURES = 2.5  # Successes leave fractions in the count, so the threshold lies between two and three.
 _FAILURES_KEPT_BY_A_SUCCESS = 0.7
 _FIRST_EJECTION_SECONDS = 1.0
 _LONGEST_EJECTION_SECONDS = 10.0

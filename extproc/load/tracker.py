@@ -122,7 +122,7 @@ class LoadTracker:
                 load.unconfirmed[prompt] = None
                 self._pending.update(prompt)
         self._update_totals(load)
-        ahead = self._totals[2, endpoint.slot]
+        _, _, ahead, _ = self._totals[:, endpoint.slot]
         request = InFlightRequest(next(self._ids), own, endpoint, list(prompts), now, ahead, tokens, expected, session)
         self._notify(request)
         return request

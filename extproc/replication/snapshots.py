@@ -74,7 +74,8 @@ def compare_snapshots(ours: Position, stored: Position | None) -> Stored:
     if stored.since > ours.since:
         return Stored.LESS_COMPLETE
     if stored.reach == ours.reach and stored.anchors != ours.anchors:
-        # The same events gave different anchors, so one replica did not hear of a request that the other anchored to.
+        # An anchor links blocks whose parent we never saw to a prompt in flight (see index/anchors.py). If the same
+        # events gave one replica more of them, it heard of a request that the other missed.
         return Stored.AHEAD if stored.anchors > ours.anchors else Stored.BEHIND
     return Stored.BEHIND if stored.reach < ours.reach else Stored.LEVEL
 
@@ -271,8 +272,8 @@ class SnapshotSync:
         if known is None:
             self._known[endpoint] = _KnownHead(head, now, 0, history_merged=not head.encrypted)
         elif known.head != head:
-            # Another replica has written. It hears the same requests, so normally its snapshot covers our history, and
-            # otherwise its next one will. An urgent write cannot wait for that.
+            # Another replica has written. It hears the same requests as we do, so we count our history as stored. If it
+            # missed the last few, it will write again by itself. At shutdown or when asked, we do not rely on that.
             revision = known.history_revision if urgent else self._index[endpoint].history.revision
             self._known[endpoint] = _KnownHead(head, now, revision)
         return self._known[endpoint]

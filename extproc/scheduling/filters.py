@@ -2,7 +2,9 @@
 
 There are two kinds of filter. A *requirement* may leave no endpoint, and the request then gets 503. A *preference* is
 ignored if no endpoint meets it, so that an engine can give its own error. To add a requirement, add a `_keep` to
-`destinations`. To add a preference, add a `_prefer` to `_apply_preferences`.
+`destinations`, and to `prefillers` if it applies to prefill endpoints too. To add a preference for both, add a
+`_prefer` to `_apply_preferences`. If a filter keeps an array in `_rebuild`, whoever changes its input must call
+`Pool.refresh`.
 """
 
 import numpy as np

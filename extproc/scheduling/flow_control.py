@@ -38,7 +38,7 @@ from extproc.types import Clock, Endpoint, Outcome, RefusedError, Reservation
 DISPATCH_SECONDS = 0.005
 
 # These limits keep a long queue from holding up the event loop.
-_MAX_RELEASES_PER_DISPATCH = 8
+_MAX_ROUTED_PER_DISPATCH = 8
 _MAX_REQUESTS_PER_SCAN = 256
 _MAX_ATTEMPTS_PER_SCAN = 16
 
@@ -53,13 +53,14 @@ _SLICE_OPEN_SECONDS = 0.008
 
 @dataclass(slots=True)
 class Attempt:
-    """One attempt to schedule a queued request."""
+    """One attempt to schedule a queued request. `Picker.schedule` hands it to `FlowControl.admits`."""
 
     queued: QueuedRequest
     now: float
     claimed: set[Endpoint] = field(default_factory=set)  # The endpoints that requests ahead of this one wait for.
-    has_room_since: float = math.inf
+    has_room_since: float = math.inf  # The start of the run of scans, up to this one, that found room for it.
     forced: bool = False  # The request cannot wait any longer, so it goes whether or not there is room.
+    needs_fresh_lookup: bool = False  # `admits` sets this if it found room, but by an index lookup that was reused.
 
 
 Schedule = Callable[[TokenizedRequest, Attempt], Reservation | None]
@@ -194,7 +195,7 @@ class FlowControl:
         state = (self._tracker.revision, self._peers.top_priority, int(now / _OVERLAP_SECONDS))
         if our_slice and self.queue and state != self._scanned_state:
             self._scanned_state = state
-            if all(self._release_one(schedule, now) for _ in range(_MAX_RELEASES_PER_DISPATCH)):
+            if all(self._dispatch_one(schedule, now) for _ in range(_MAX_ROUTED_PER_DISPATCH)):
                 self._scanned_state = None  # More requests may be able to go, so the next dispatch scans again.
         self._peers.set_own(self.queue.top_priority)
 
@@ -212,14 +213,11 @@ class FlowControl:
         return self._saturation.pressure(choice) < (_AMPLE_ROOM if must_yield else 1)
 
     def _admits_queued(self, choice: Choice, attempt: Attempt) -> bool:
+        """Apply the rules for queued requests. A refusal also records why, for this scan and the next."""
         if attempt.forced or not self._settings.hold:
             return True
         queued = attempt.queued
-        if queued.overlap is None:
-            queued.overlap_at = attempt.now
-        queued.overlap = choice.overlap
-        queued.waits_for = choice.endpoint
-        queued.attempted_at = attempt.now
+        queued.remember(choice, attempt.now)
 
         peers_top = self._peers.top_priority
         outranked = peers_top is not None and queued.request.priority < peers_top
@@ -228,14 +226,15 @@ class FlowControl:
             attempt.claimed.add(choice.endpoint)
             return False
         if queued.overlap_at != attempt.now:
-            queued.overlap = None  # Only a fresh lookup may be reserved. `_attempt` sees this and schedules it again.
+            attempt.needs_fresh_lookup = True  # The cache may have changed since, and a reservation must be exact.
             return False
         if outranked and attempt.now - attempt.has_room_since < self._peers.round_seconds:
+            # The replica with the higher priority has not yet had a time slice in which to take this room.
             queued.has_room_since = attempt.has_room_since
             return False
         return True
 
-    def _release_one(self, schedule: Schedule, now: float) -> bool:
+    def _dispatch_one(self, schedule: Schedule, now: float) -> bool:
         """Scan the queue from the front until one request leaves it. Returns whether one did."""
         if not len(self._pool) or (self._settings.hold and self._saturation.lowest_pressure() >= 1):
             return False
@@ -243,7 +242,7 @@ class FlowControl:
         attempts = 0
         for queued in self.queue.front(now, _MAX_REQUESTS_PER_SCAN):
             has_room_since = min(queued.has_room_since, now)
-            queued.has_room_since = math.inf
+            queued.has_room_since = math.inf  # It stays unset unless this scan finds room for the request too.
             # Skipping these costs no attempt, so many requests for one full endpoint cannot hide those behind them.
             if queued.waits_for in claimed and now - queued.attempted_at < _CHOICE_SECONDS:
                 continue
@@ -262,7 +261,8 @@ class FlowControl:
         result: Reservation | RefusedError | None
         try:
             result = schedule(queued.request, attempt)
-            if result is None and queued.overlap is None:
+            if attempt.needs_fresh_lookup:
+                queued.overlap = None
                 result = schedule(queued.request, attempt)
         except RefusedError as refusal:
             result = refusal

@@ -3,7 +3,7 @@
 1. A higher priority goes first.
 2. Within a priority, the tenant that has been served the fewest tokens goes first.
 3. Within a tenant, overdue requests go first, oldest first, so that long prompts are not starved.
-4. The rest go by their wait for each uncached token, which favours short work.
+4. The rest are ranked by the time waited divided by the uncached tokens, highest first, which favours short work.
 """
 
 import heapq
@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from extproc.scheduling.request import TokenizedRequest
+from extproc.scheduling.request import Choice, TokenizedRequest
 from extproc.types import Endpoint, Overlap, RefusedError, Reservation
 
 Resolve = Callable[[Reservation | RefusedError], None]
@@ -22,6 +22,8 @@ _HEAD_START_SECONDS = 10.0  # This is added to every wait, or a short request th
 
 @dataclass(slots=True, eq=False)
 class QueuedRequest:
+    """A request that waits for room on an endpoint."""
+
     request: TokenizedRequest
     resolve: Resolve  # This is called once, when the request leaves the queue.
     size: int  # The bytes of its body.
@@ -32,12 +34,20 @@ class QueuedRequest:
     overlap_at: float = -math.inf
     waits_for: Endpoint | None = None
     attempted_at: float = -math.inf
-    has_room_since: float = math.inf
+    has_room_since: float = math.inf  # This is set only while it has room but yields to another replica's request.
 
     @property
     def charge(self) -> int:
         """Cached tokens count too, or a flooding tenant, which always has a cached request, would get extra turns."""
         return self.request.prompt.length + _TOKENS_PER_REQUEST
+
+    def remember(self, choice: Choice, now: float) -> None:
+        """Keep the result of an attempt. If we held no overlap, the choice was made with a fresh index lookup."""
+        if self.overlap is None:
+            self.overlap_at = now
+        self.overlap = choice.overlap
+        self.waits_for = choice.endpoint
+        self.attempted_at = now
 
 
 @dataclass(slots=True)

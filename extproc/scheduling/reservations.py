@@ -34,7 +34,7 @@ class _Reserved:
     request: TokenizedRequest
     destination: InFlightRequest
     prefill: InFlightRequest | None
-    signature: int  # See `OutlierDetector`.
+    signature: int  # A hash of the path, model and API key, which tells the outlier detector whose fault a 4xx is.
 
 
 class Reservations:

@@ -39,7 +39,7 @@ async def test_a_sound_set_up_passes_and_nothing_is_left_in_redis(rig, tmp_path)
         ({"api_key": "k"}, {}, "http", "failure", "--engine-api-key-file (Helm: engineApiKeySecret.name)"),
         ({"prefix_caching": False}, {}, "prefix-caching", "failure", "--enable-prefix-caching"),
         ({"events_port": None}, {}, "events", "failure", '--kv-events-config \'{"enable_kv_cache_events": true'),
-        ({}, {"kv_events_port": 1}, "events", "failure", "mend or drop --kv-events-port"),
+        ({}, {"kv_events_port": 1}, "events", "failure", "fix or drop --kv-events-port"),
         ({"event_sources": False}, {"kv_events_port": 1}, "events", "failure", "Nothing answers on event port 1"),
         ({"replay_port": None}, {}, "replay", "warning", '"replay_endpoint"'),
         ({}, {"kv_replay_port": 1}, "replay", "failure", "--kv-replay-port"),

@@ -10,7 +10,7 @@ from aiohttp import web
 from huggingface_hub import hf_hub_download
 
 from extproc.tokenization.loader import candidates
-from extproc.types import EngineFacts
+from extproc.types import EngineInfo
 from tests.support import SMOL, until
 from tests.support.fleets import hashes_of, ids, stored
 from tests.support.rig import CHAT, COMPLETIONS, chat, completion, text
@@ -52,7 +52,7 @@ async def test_with_no_settings_the_model_is_found_on_the_hub(rig):
 
 def test_a_path_may_give_the_hub_name_away():
     root = "/cache/models--Qwen--Qwen3-8B/snapshots/abc"
-    assert candidates(EngineFacts(frozenset(["chat", "org/name"]), root=root)) == [root, "Qwen/Qwen3-8B", "org/name"]
+    assert candidates(EngineInfo(frozenset(["chat", "org/name"]), root=root)) == [root, "Qwen/Qwen3-8B", "org/name"]
 
 
 @pytest.mark.parametrize("config", [{}, {"render": False}, {"api_key": "key"}], ids=str)

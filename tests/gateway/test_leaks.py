@@ -42,8 +42,6 @@ async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
     processor = Processor(bench.picker, Rules(1), Buffer(1), bench.metrics, None)
 
     async def handle(_, context):
-        await context.write(b"first")
-
         async def read():
             """Each request comes once the client has left, so the reply to it fails."""
             await context.read()
@@ -51,6 +49,7 @@ async def test_a_write_to_a_client_that_left_fails_and_has_its_buffers_freed():
 
         late_context = SimpleNamespace(read=read, write=lambda reply: context.write(reply.SerializeToString()))
         try:
+            await context.write(b"first")
             await processor._process(None, late_context)
         finally:
             ended.put_nowait(None)

@@ -166,8 +166,8 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
         seen += [(message["data"], message["channel"])] * (message["type"] == "pmessage")
     await listener.aclose()
     assert len(seen) > 40
-    seal = Envelope(redis.settings["index_secret"].encode())
-    opened = b"".join(bytes(seal.open(value, place.decode(), msgspec.Raw)) for value, place in seen)
+    envelope = Envelope(redis.settings["index_secret"].encode())
+    opened = b"".join(bytes(envelope.decrypt(value, place.decode(), msgspec.Raw)) for value, place in seen)
     for telling in (b"tenant-", b"MMMMMM", b"M\0\0\0M\0\0\0"):
         assert telling not in opened
     names, _ = replica.app.parts.index[next(iter(replica.app.parts.pool))].blocks.items()
@@ -185,8 +185,8 @@ async def test_another_secret_or_pool_shares_nothing(rig, redis):
     assert await cached(await follow(rig, redis, engine, index_secret="another secret, as long"), prompt) == 0
     ours, theirs = (RedisClient(Settings(**redis.settings), pool) for pool in ("team/a", "team/b"))
     assert ours.prefix != theirs.prefix
-    sealed = ours.seal.close(Position(1, 2, 3, 0), ours.prefix)
-    assert theirs.seal.open(sealed, theirs.prefix, Position) is None
+    sealed = ours.envelope.encrypt(Position(1, 2, 3, 0), ours.prefix)
+    assert theirs.envelope.decrypt(sealed, theirs.prefix, Position) is None
 
 
 @pytest.mark.parametrize("damage", ["body", "head", "type"])
