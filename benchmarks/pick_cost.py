@@ -69,7 +69,7 @@ async def chunks(ways: list[Way], streams: int) -> tuple[list[object], list[obje
         for reply in await asyncio.gather(*(way.send(body, COMPLETIONS) for _ in range(streams))):
             assert reply.body == CHUNK * count
 
-    short, long = [await compare(ways, partial(stream, count), 5) for count in (1, 1 + CHUNKS)]
+    short, long = [await compare(ways, partial(stream, count), 15 if streams < 100 else 5) for count in (1, 1 + CHUNKS)]
     each = [(whole[0] - base[0]) / streams / CHUNKS for base, whole in zip(short, long, strict=True)]
     return (
         row(f"Streamed chunk, {streams} streams", each),
