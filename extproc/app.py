@@ -23,12 +23,14 @@ from extproc.diagnostics.selfcheck import SelfCheck
 from extproc.diagnostics.state import State
 from extproc.discovery.static import StaticPool
 from extproc.engines.client import EngineClient
+from extproc.engines.event_recorder import EventRecorder
 from extproc.engines.manager import EngineManager
+from extproc.engines.ports import EventPorts
 from extproc.engines.recorder import EngineRecorder
 from extproc.gateway import tls
 from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.proxy import Envoy, find_envoy, reachable
-from extproc.gateway.server import Gateway
+from extproc.gateway.server import Gateway, HealthServer
 from extproc.picker import build_picker
 from extproc.prompts.errors import LoadError
 from extproc.prompts.template import ChatTemplate
@@ -124,12 +126,19 @@ class App:
         self._client = EngineClient(self.settings.engine_api_key_file)
         self._stack.push_async_callback(self._client.close)
         self._recorder = EngineRecorder(
-            parts.pool, parts.caches, parts.tracker, parts.capacity, parts.outliers, parts.adapters, self.metrics
+            pool=parts.pool,
+            caches=parts.caches,
+            tracker=parts.tracker,
+            capacity=parts.capacity,
+            outliers=parts.outliers,
+            adapters=parts.adapters,
+            metrics=self.metrics,
+            checks=self.checks,
         )
-        self._engines = EngineManager(
-            self.settings, parts.pool, parts.caches, self._client, self._recorder, self.metrics, self.checks
-        )
-        self._stack.callback(self._engines.close)
+        self._events = EventRecorder(parts.caches, EventPorts(self.settings, self.checks))
+        manager = EngineManager(parts.pool, self._client, self._events, self._recorder, self.metrics)
+        self._stack.callback(manager.close)
+        self._events.readers = manager
         parts.pool.on_join.append(self._endpoint_joined)
         parts.pool.on_leave.append(self._endpoint_left)
 
@@ -166,7 +175,7 @@ class App:
             checks=self.checks,
             metrics=self.metrics,
             ready=lambda: self._ready,
-            sequence=self._engines.sequence,
+            sequence=self._events.sequence,
             replicas=lambda: 1,
         )
 
@@ -217,7 +226,7 @@ class App:
         snapshots = SnapshotSync(
             store=SnapshotStore(client, self.metrics),
             channel=channel,
-            subscribers=self._engines,
+            subscribers=self._events,
             pool=parts.pool,
             index=parts.index,
             caches=parts.caches,
@@ -227,7 +236,7 @@ class App:
         )
         self.replicator = Replicator(client, channel, snapshots, parts.pool, parts.tracker)
         self._stack.push_async_callback(self.replicator.close)
-        self._engines.snapshots = snapshots
+        self._events.snapshots = snapshots
         self.state.replicas = lambda: 1 + len(load.peers)
 
     def _build_doctor(self) -> None:
@@ -236,7 +245,7 @@ class App:
             settings=self.settings,
             pool_id=self._pool_id,
             pool=parts.pool,
-            probe=EngineProbe(self.settings, parts.pool, parts.index, self._engines, self._client, self._recorder),
+            probe=EngineProbe(self.settings, parts.pool, parts.index, self._events, self._client, self._recorder),
             tokenizers=self._tokenizer_state,
             remote_tokenizer_on=functools.partial(RemoteTokenizer, parts.pool, parts.outliers, self._client),
             checks=self.checks,
@@ -249,6 +258,9 @@ class App:
         self.gateway = Gateway(settings, parts.picker, self.metrics, self.checks, self._traces)
         self._stack.push_async_callback(self.gateway.stop)
         await self.gateway.start()
+        self.health = HealthServer(settings)
+        self._stack.push_async_callback(self.health.stop)
+        await self.health.start()
 
         if settings.proxy_port:
             host = settings.listen_host
@@ -274,11 +286,12 @@ class App:
         self._pool_known.set()
 
     def _endpoint_joined(self, endpoint: Endpoint) -> None:
-        self._engines.add(endpoint)
+        self._events.add(endpoint)
         log.info("endpoint joined", endpoint=endpoint.address)
 
     def _endpoint_left(self, endpoint: Endpoint) -> None:
-        self._engines.remove(endpoint)
+        self._events.remove(endpoint)
+        self._recorder.remove(endpoint)
         self.checks.forget(endpoint.address)
         log.info("endpoint left", endpoint=endpoint.address)
 
@@ -303,12 +316,13 @@ class App:
     async def _become_ready(self) -> None:
         """A replica stays ready until it drains. Later trouble fails a check, and must not stop traffic."""
         await self._pool_known.wait()
-        await _at_most(_SNAPSHOT_WAIT_SECONDS, self._engines.wait_until_loaded())
+        await self._events.wait_for(self._events.all_loaded, _SNAPSHOT_WAIT_SECONDS)
         await self._set_ready(not self._draining)
 
     async def _set_ready(self, ready: bool) -> None:
         self._ready = ready
         await self.gateway.set_ready(ready)
+        await self.health.set_ready(ready)
 
     async def _wait_for_start(self) -> None:
         await _at_most(_DISCOVERY_WAIT_SECONDS, self._discovery_tried.wait())
@@ -329,7 +343,7 @@ async def serve(settings: Settings) -> None:
         log.info(
             "serving",
             grpc_port=app.gateway.port,
-            grpc_health_port=app.gateway.health_port,
+            grpc_health_port=app.health.port,
             metrics_port=app.admin.metrics_port,
             admin_port=app.admin.port,
             proxy_port=settings.proxy_port,

@@ -39,12 +39,34 @@ log = structlog.get_logger()
 Tokenize = Callable[[Request], Awaitable[Prompt]]
 
 
+@dataclass(frozen=True, slots=True)
+class RequestReader:
+    """The steps that need the request's body. With workers they run in a worker, and all later ones in the router."""
+
+    _settings: Settings
+    _policies: Policies
+    _tokenize: Tokenize
+    _metrics: Metrics
+
+    async def read(self, http: Request) -> Prompt:
+        """Rewrite the model, and tokenize. The time that this takes is deducted from the request's timeout."""
+        began = time.perf_counter()
+        self._policies.rewrite_model(http, _session(http, self._settings))
+        prompt = await self._tokenize(http)
+        spent = time.perf_counter() - began
+        if http.timeout is not None:
+            http.timeout -= spent
+        if not http.dry_run:
+            self._metrics.tokenize_seconds.observe(spent)
+        return prompt
+
+
 @dataclass(eq=False)
 class Picker:
     """Decides which endpoint of one pool gets each request."""
 
     _settings: Settings
-    _tokenize: Tokenize
+    _reader: RequestReader
     _policies: Policies
     _pool: Pool
     _index: Index
@@ -59,32 +81,26 @@ class Picker:
     async def pick(self, http: Request) -> Reservation:
         """Route a request. Raises RefusedError if it must get 429 or 503 instead."""
         request = await self.prepare(http)
-        with self._metrics.schedule_seconds.time():
-            reservation = self.schedule(request)
-        return reservation or await self._flow_control.wait(request)
+        return self.schedule(request) or await self._flow_control.wait(request)
 
     async def prepare(self, http: Request) -> TokenizedRequest:
-        """Rewrite the model, and tokenize. The time that this takes is deducted from the request's timeout."""
-        began = time.perf_counter()
-        self._policies.rewrite_model(http, self._session(http))
-        prompt = await self._tokenize(http)
-        request = self.with_prompt(http, prompt)
-        spent = time.perf_counter() - began
-        if http.timeout is not None:
-            http.timeout -= spent
-        if not http.dry_run:
-            self._metrics.tokenize_seconds.observe(spent)
-        return request
+        prompt = await self._reader.read(http)
+        return self.with_prompt(http, prompt, len(http.body))
 
     def schedule(self, request: TokenizedRequest, attempt: Attempt | None = None) -> Reservation | None:
         """Returns None if the request must wait. The queue passes `attempt` when it tries a request again.
 
         This never awaits. The next request must see this reservation, or a whole burst would go to one endpoint.
         """
-        choice = self.choose(request, attempt.queued.overlap if attempt else None)
-        if not self._flow_control.admits(choice, request, attempt):
-            return None
-        return self._reservations.reserve(choice)
+        began = time.perf_counter()
+        try:
+            choice = self.choose(request, attempt.queued.overlap if attempt else None)
+            if not self._flow_control.admits(choice, request, attempt):
+                return None
+            return self._reservations.reserve(choice)
+        finally:
+            if not attempt:
+                self._metrics.schedule_seconds.observe(time.perf_counter() - began)
 
     def choose(
         self, request: TokenizedRequest, overlap: Overlap | None = None, ruled_out: RuledOut | None = None
@@ -111,10 +127,10 @@ class Picker:
         """End a reservation. The gateway calls this however the stream ends."""
         self._reservations.release(reservation, outcome)
 
-    def with_prompt(self, http: Request, prompt: Prompt) -> TokenizedRequest:
-        """Join a request to its token ids. A simulation, which has the ids already, calls this and not `prepare`."""
+    def with_prompt(self, http: Request, prompt: Prompt, body_bytes: int = 0) -> TokenizedRequest:
+        """Join a request to its token ids. A worker or a simulation, which has the ids already, starts here."""
         adapter = self._adapter(prompt.model)
-        session = self._session(http)
+        session = _session(http, self._settings)
         return TokenizedRequest(
             http,
             prompt,
@@ -123,6 +139,7 @@ class Picker:
             session=self._index.session_digest(session) if session else None,
             priority=self._policies.priority(http.headers),
             tenant=tenant(http.headers),
+            body_bytes=body_bytes,
         )
 
     def _choose_prefiller(self, decode: Choice) -> Choice | None:
@@ -153,9 +170,9 @@ class Picker:
         # If no engine has listed its models, only KV events can tell an adapter from another name of the base model.
         return model if self._pool.base_models or self._index.has_adapter(model) else None
 
-    def _session(self, http: Request) -> str | None:
-        header = self._settings.session_header
-        return http.headers.get(header.lower()) if header else None
+
+def _session(http: Request, settings: Settings) -> str | None:
+    return http.headers.get(settings.session_header.lower()) if settings.session_header else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,9 +225,10 @@ def build_picker(
     peers = PeerQueues(wall_clock)
     reservations = Reservations(settings, pool, caches, tracker, scorer, sessions, adapters, outliers, metrics)
     flow_control = FlowControl(settings, pool, tracker, saturation, reservations, peers, metrics, clock)
+    reader = RequestReader(settings, policies, tokenize, metrics)
     picker = Picker(
         settings,
-        tokenize,
+        reader,
         policies,
         pool,
         index,

@@ -71,9 +71,9 @@ class EngineMetrics:
     computed_tokens: float | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class EventStatus:
-    """The state of our subscription to an engine's KV events. Only its `Subscriber` writes it."""
+    """The state of our subscription to an engine's KV events. Only `EventRecorder` replaces it."""
 
     address: str | None = None  # It is None if the engine publishes no events.
     connected: bool = False

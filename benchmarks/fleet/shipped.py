@@ -17,6 +17,7 @@ from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
 from extproc.types import (
     EndpointSpec,
+    EventStatus,
     FirstToken,
     Outcome,
     Prompt,
@@ -98,7 +99,7 @@ class _Replica:
         self.parts = parts
         parts.pool.update(EndpointSpec(f"engine-{number}", 8000) for number in range(len(router.engines)))
         for endpoint in parts.pool:
-            endpoint.events.connected = True
+            endpoint.events = EventStatus(connected=True)
             parts.caches.set_size(endpoint, router.block_size, KV_TOKENS // router.block_size)
         self.load = SharedLoad(name, parts.pool, parts.index, parts.tracker, parts.sessions, parts.peers, clock)
         self.load.on_change = self._wake

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from extproc.engines import gauges, info
+from extproc.engines import gauges, info, sockets
 from extproc.engines.client import EngineClient
+from extproc.engines.event_recorder import EventRecorder
 from extproc.engines.info import ReportedPorts
-from extproc.engines.manager import EngineManager
 from extproc.engines.ports import EventPorts, EventSource
 from extproc.engines.recorder import EngineRecorder
 from extproc.index.prefix_index import Index
@@ -46,7 +46,7 @@ class EngineProbe:
     settings: Settings
     pool: Pool
     index: Index
-    engines: EngineManager
+    events: EventRecorder
     client: EngineClient
     recorder: EngineRecorder
 
@@ -111,7 +111,7 @@ class EngineProbe:
             remedy = f"Its --kv-events-config must have an endpoint such as tcp://*:{port}. Also check {_NETWORK}."
         else:
             remedy = f"It publishes on port {reported.events}: fix or drop --kv-events-port and the events= option."
-        if not await self.engines.wait_for(endpoint, lambda: endpoint.events.connected, _EVENT_TIMEOUT_SECONDS):
+        if not await self.events.wait_for(lambda: endpoint.events.connected, _EVENT_TIMEOUT_SECONDS):
             return Finding("events", "failure", f"Nothing answers on event port {port}. {remedy}")
         try:
             for _ in range(2):  # A subscription that was only just made can miss the first batch.
@@ -135,7 +135,7 @@ class EngineProbe:
         def indexed() -> bool:
             return endpoint in self.pool and bool(self.index.overlap(keys).cached[0, endpoint.slot])
 
-        return await self.engines.wait_for(endpoint, indexed, _EVENT_TIMEOUT_SECONDS)
+        return await self.events.wait_for(indexed, _EVENT_TIMEOUT_SECONDS)
 
     async def _replay(self, source: EventSource, reported: ReportedPorts | None) -> Finding:
         if not source.replay:
@@ -143,7 +143,7 @@ class EngineProbe:
             return Finding("replay", "warning", f"It has none, so missed events cannot be recovered. {remedy}")
         port = _port(source.replay)
         remedy = "Make --kv-replay-port the replay_endpoint of its --kv-events-config"
-        if not await self.engines.replay_answers(source.replay):
+        if not await _replay_answers(source.replay):
             problem = f"Nothing answers on replay port {port}. {remedy}, and check {_NETWORK}."
             return Finding("replay", "failure", problem)
         # If the event port also differs from the reported one, the ports are probably mapped, which is no fault.
@@ -213,6 +213,16 @@ async def _agrees(remote: RemoteTokenizer, tokenizer: ChatTokenizer | None, path
         return tokenizer is not None and np.array_equal(query.tokenized(tokenizer, None).sequences, theirs)
     except TokenizeError:
         return False
+
+
+async def _replay_answers(address: str) -> bool:
+    """Ask a replay port for batches far in the future, to which a working one answers with its end marker."""
+    context = sockets.new_context()
+    try:
+        _, finished = await sockets.replay(context, address, 2**62)
+    finally:
+        context.destroy(0)
+    return finished
 
 
 def _port(address: str) -> int:

@@ -9,6 +9,8 @@
 - `scraper`: polls one engine's /metrics and /v1/models.
 - `gauges` and `info`: parse those answers.
 - `recorder`: writes them to the endpoint and to the load.
+- `event_recorder`: applies the events to the index.
+- `sinks`: what crosses from the readers to those two recorders, which may be in another process.
 - `client`: the HTTP client.
 
 docs/contributing.md lists the places to change for another kind of engine.

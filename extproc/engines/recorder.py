@@ -10,8 +10,9 @@ from extproc.load.outliers import OutlierDetector
 from extproc.load.tracker import LoadTracker
 from extproc.scheduling.cost import LoadedAdapters
 from extproc.scheduling.pool import Pool
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics, RecentRatio
-from extproc.types import Endpoint, EngineError, EngineInfo
+from extproc.types import Endpoint, EngineInfo
 
 _SCRAPES_IN_HIT_RATE = 30
 _SCRAPES_UNTIL_FROZEN = 10
@@ -37,6 +38,7 @@ class EngineRecorder:
         outliers: OutlierDetector,
         adapters: LoadedAdapters,
         metrics: Metrics,
+        checks: Checks,
     ) -> None:
         self._pool = pool
         self._caches = caches
@@ -45,6 +47,7 @@ class EngineRecorder:
         self._outliers = outliers
         self._adapters = adapters
         self._metrics = metrics
+        self._checks = checks
         self._past: dict[Endpoint, _PastScrapes] = {}
         self.model_named = asyncio.Event()  # It is set once any engine has said which model it loaded.
 
@@ -58,10 +61,14 @@ class EngineRecorder:
         if info.root:
             self.model_named.set()
 
-    def record_failure(self, endpoint: Endpoint, error: EngineError) -> None:
+    def record_api_key(self, endpoint: Endpoint, refused: bool) -> None:
+        problem = "The engine refuses our API key, so its models are unknown. Set --engine-api-key-file."
+        self._checks.report("engine-api-key", problem if refused else None, endpoint.address)
+
+    def record_failure(self, endpoint: Endpoint, refused: bool) -> None:
         """Take a scrape that failed."""
         # Only a refused connection shows that the engine is down. Any other error may affect our connection alone.
-        if error.refused:
+        if refused:
             self._past_scrapes(endpoint).refused = True
             self._outliers.failed(endpoint)
         self._set_asleep(endpoint, False)

@@ -61,7 +61,7 @@ class Recovery:
         sequencer: Sequencer,
         replay: Replay,
         apply: Callable[[], Awaitable[None]],
-        snapshots: SnapshotSource | None,
+        snapshots: SnapshotSource,
     ) -> None:
         self._endpoint = endpoint
         self._sequencer = sequencer
@@ -73,15 +73,14 @@ class Recovery:
         await self.catch_up()
         if not self._sequencer.gap:
             return "replayed"
-        if self._snapshots:
-            for attempt in range(_SNAPSHOT_ATTEMPTS):
-                await asyncio.sleep(attempt * _SNAPSHOT_BACKOFF_SECONDS)
-                snapshot = await self._snapshots.load_fresh(self._endpoint)
-                await self._adopt(snapshot, confirmed=True)
-                if not self._sequencer.gap:
-                    return "snapshot"
-                if snapshot is None:
-                    break
+        for attempt in range(_SNAPSHOT_ATTEMPTS):
+            await asyncio.sleep(attempt * _SNAPSHOT_BACKOFF_SECONDS)
+            snapshot = await self._snapshots.load_fresh(self._endpoint)
+            await self._adopt(snapshot, confirmed=True)
+            if not self._sequencer.gap:
+                return "snapshot"
+            if snapshot is None:
+                break
         self._sequencer.skip_gap()
         await self._apply()
         return "lost"
@@ -103,14 +102,13 @@ class Recovery:
 
     async def load_snapshot(self) -> None:
         """Take over the stored snapshot. If that may leave us behind, ask a running replica to update it first."""
-        if self._snapshots and not await self._adopt(await self._snapshots.load(self._endpoint), confirmed=False):
+        if not await self._adopt(await self._snapshots.load(self._endpoint), confirmed=False):
             await self._adopt(await self._snapshots.load_fresh(self._endpoint), confirmed=True)
 
     async def _adopt(self, snapshot: Snapshot | None, confirmed: bool) -> bool:
         """Take over the snapshot if it is of this epoch and no worse than ours. Returns whether we are up to date."""
         if snapshot is None:
             return False
-        assert self._snapshots
         sequencer = self._sequencer
         theirs = snapshot.position
         restarts = sequencer.restarts

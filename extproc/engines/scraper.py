@@ -4,10 +4,8 @@ import asyncio
 
 from extproc.engines import gauges, info
 from extproc.engines.client import EngineClient
-from extproc.engines.ports import EventPorts
-from extproc.engines.recorder import EngineRecorder
+from extproc.engines.sinks import EventSink, ScrapeSink
 from extproc.engines.subscriber import Subscriber
-from extproc.telemetry.checks import Checks
 from extproc.types import Endpoint, EngineError
 
 _SCRAPE_SECONDS = 1.0
@@ -16,32 +14,27 @@ _LARGE_PAGE_BYTES = 2**18  # Parsing a larger page could hold up the event loop,
 
 
 class Scraper:
-    """Passes each answer to the recorder, and tells the engine's subscriber where to listen and when it restarted."""
+    """Passes each answer to the sink, and tells the engine's subscriber where to listen and when it restarted."""
 
     def __init__(
-        self,
-        endpoint: Endpoint,
-        client: EngineClient,
-        ports: EventPorts,
-        recorder: EngineRecorder,
-        subscriber: Subscriber,
-        checks: Checks,
+        self, endpoint: Endpoint, client: EngineClient, sink: ScrapeSink, events: EventSink, subscriber: Subscriber
     ) -> None:
         self._endpoint = endpoint
         self._client = client
-        self._ports = ports
-        self._recorder = recorder
+        self._sink = sink
+        self._events = events
         self._subscriber = subscriber
-        self._checks = checks
 
     async def run(self) -> None:
         scrapes_until_info = 0
         while True:
+            ports = None
             if scrapes_until_info:
                 scrapes_until_info -= 1
             elif await self._read_info():
+                ports = await info.read_ports(self._client, self._endpoint)
                 scrapes_until_info = _SCRAPES_BETWEEN_INFO
-            self._subscriber.listen(self._ports.choose(self._endpoint))
+            self._subscriber.listen(await self._events.choose_source(self._endpoint, ports))
             await self.scrape()
             await asyncio.sleep(_SCRAPE_SECONDS)
 
@@ -49,23 +42,21 @@ class Scraper:
         try:
             page = (await self._client.fetch(self._endpoint, "/metrics")).decode(errors="replace")
         except EngineError as error:
-            self._recorder.record_failure(self._endpoint, error)
+            self._sink.record_failure(self._endpoint, error.refused)
             return
         reading = gauges.parse(page) if len(page) <= _LARGE_PAGE_BYTES else await asyncio.to_thread(gauges.parse, page)
         if reading.started is not None:
             self._subscriber.set_start_time(reading.started)
-        self._recorder.record_gauges(self._endpoint, reading)
+        self._sink.record_gauges(self._endpoint, reading)
 
     async def _read_info(self) -> bool:
         """Returns whether the engine answered at all."""
-        problem = None
+        status = 200
         try:
-            self._recorder.record_info(self._endpoint, await info.read_info(self._client, self._endpoint))
+            self._sink.record_info(self._endpoint, await info.read_info(self._client, self._endpoint))
         except EngineError as error:
             if error.status is None:
                 return False
-            if error.status == 401:
-                problem = "The engine refuses our API key, so its models are unknown. Set --engine-api-key-file."
-        self._checks.report("engine-api-key", problem, self._endpoint.address)
-        self._ports.set_reported(self._endpoint, await info.read_ports(self._client, self._endpoint))
+            status = error.status
+        self._sink.record_api_key(self._endpoint, refused=status == 401)
         return True

@@ -1,22 +1,20 @@
-"""Reads one engine's KV events and applies them to the index, in steps that never hold up the event loop for long."""
+"""Reads one engine's KV events and passes them on in order, in steps that never hold up the event loop for long."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sized
+from dataclasses import replace
 from typing import Any
 
 import zmq
 
 from extproc.engines import sockets
 from extproc.engines.ports import EventSource
-from extproc.engines.recovery import Recovery, SnapshotSource
+from extproc.engines.recovery import Recovery
 from extproc.engines.sequencer import Sequencer
+from extproc.engines.sinks import EventSink, Progress
 from extproc.index.decoding import SMALL_BYTES, decode
-from extproc.index.events import STEP_BLOCKS, Batch, EventsLost
-from extproc.index.snapshot import Position
-from extproc.load.caches import CacheView
-from extproc.scheduling.pool import Pool
+from extproc.index.events import STEP_BLOCKS, Batch
 from extproc.telemetry.metrics import Metrics
 from extproc.types import Clock, Endpoint
 
@@ -33,51 +31,50 @@ ReadStartTime = Callable[[], Awaitable[None]]  # This scrapes the engine, which 
 
 
 class Subscriber:
-    """Owns one endpoint's subscription, sequencer and recovery. It is the only writer of `Endpoint.events`."""
+    """Owns one endpoint's subscription, sequencer and recovery, and reports its progress to the sink."""
 
     def __init__(
         self,
         endpoint: Endpoint,
-        pool: Pool,
-        caches: CacheView,
+        progress: Progress,
+        pool: Sized,
+        sink: EventSink,
         context: "zmq.Context[Any]",
-        snapshots: SnapshotSource | None,
         metrics: Metrics,
         clock: Clock = time.monotonic,
     ) -> None:
         self._endpoint = endpoint
         self._pool = pool
-        self._caches = caches
+        self._sink = sink
         self._context = context
         self._metrics = metrics
         self._clock = clock
         self.sequencer = Sequencer()
-        self._recovery = Recovery(endpoint, self.sequencer, self._replay, self.apply, snapshots)
+        if progress.exact:
+            self.sequencer.resume(progress.position, [])
+            self.sequencer.started = progress.position.started
+        else:
+            self.sequencer.restart()  # Our predecessor died in the middle of a batch, so the index is built again.
+        self._recovery = Recovery(endpoint, self.sequencer, self._replay, self.apply, sink)
+        self._reported = progress
+        self._status = progress.status
+        self._loaded = progress.loaded
         self._source: EventSource | None = None
         self._subscription: sockets.Subscription | None = None
         self._wake = asyncio.Event()
-        self._stepped = asyncio.Event()
         self._snapshot_wanted = False
         self._connections_checked = 0  # The connection count when we last checked for a restart and missed batches.
         self._restarts_checked = 0  # The restart count when we last read the engine's start time.
-        self._restarts_counted = 0  # The restart count when we last updated the metric.
+        self._restarts_counted = self.sequencer.restarts  # The restart count when we last updated the metric.
         self._bytes_since_yield = 0
-        self.loaded = asyncio.Event()  # It is set once we have tried to load the stored snapshot.
-        if snapshots is None:
-            self.loaded.set()
-
-    @property
-    def position(self) -> Position | None:
-        """How far the index has got. It is None while the index is being loaded or is in the middle of a batch."""
-        return self.sequencer.position if self.loaded.is_set() and not self.sequencer.between_positions else None
 
     def listen(self, source: EventSource | None) -> None:
         """Subscribe to this source, unless we already do."""
         previous = self._source
         self._source = source
-        self._endpoint.events.address = source.events if source else None
-        if source == previous and self.loaded.is_set():
+        if source == previous and self._loaded:
             return
+        self._status = replace(self._status, address=source.events if source else None)
         if (source and source.events) != (previous and previous.events):
             if previous and self.sequencer.has_batches:
                 self.sequencer.restart()  # The events from the old address may have been another engine's.
@@ -85,10 +82,12 @@ class Subscriber:
             if source:
                 self._subscription = sockets.Subscription(self._context, source.events, self._wake.set)
         self._connections_checked = 0
+        self._report_progress()
         self._wake.set()
 
     def set_start_time(self, started: float) -> None:
         self.sequencer.set_start_time(started)
+        self._report_progress()
         if self.sequencer.ready:
             self._wake.set()
 
@@ -98,16 +97,6 @@ class Subscriber:
 
     def close(self) -> None:
         self._unsubscribe()
-        self.loaded.set()  # Nobody should go on waiting for an endpoint that has left.
-
-    async def wait_for(self, condition: Callable[[], object], seconds: float) -> bool:
-        """Wait for something that this engine's events or connection may bring about. Returns whether it came."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    self._stepped.clear()
-                    await self._stepped.wait()
-        return bool(condition())
 
     async def run(self, read_start_time: ReadStartTime) -> None:
         self._wake.set()  # If this loop is restarted after an error, the socket does not signal its unread messages.
@@ -116,7 +105,6 @@ class Subscriber:
             self._wake.clear()
             began = time.thread_time()
             await self._step(read_start_time)
-            self._stepped.set()
             if not (self._subscription and self._subscription.behind):
                 spent = time.thread_time() - began
                 await asyncio.sleep(min(spent * len(self._pool) / _LOOP_SHARE, _LONGEST_SLEEP))
@@ -138,24 +126,24 @@ class Subscriber:
                 self._restarts_counted = self.sequencer.restarts
                 self._metrics.restarts.inc()
             events, batches = self.sequencer.release(STEP_BLOCKS)
-            try:
-                self._caches.apply(self._endpoint, events)
-            except Exception:
-                self._caches.apply(self._endpoint, [EventsLost()])
-                raise
             self._metrics.batches.inc(batches)
+            self._reported = self._progress()
+            await self._sink.apply(self._endpoint, events, self._reported)
             await asyncio.sleep(_PAUSE_BETWEEN_STEPS if self.sequencer.ready else 0)
+        self._report_progress()
 
     async def _step(self, read_start_time: ReadStartTime) -> None:
-        status = self._endpoint.events
-        if self._snapshot_wanted or not self.loaded.is_set():
+        if self._snapshot_wanted or not self._loaded:
             self._snapshot_wanted = False
             await read_start_time()
             await self._recovery.load_snapshot()
-            self.loaded.set()
+            self._loaded = True
+            self._report_progress(always=True)
 
         if subscription := self._subscription:
-            status.connected = subscription.connected
+            if self._status.connected != subscription.connected:
+                self._status = replace(self._status, connected=subscription.connected)
+                self._report_progress()
             if self._connections_checked != subscription.connections:
                 # While we were not connected, the engine may have restarted or published batches.
                 self._connections_checked = subscription.connections
@@ -174,11 +162,12 @@ class Subscriber:
             # Missing the batches from before we first subscribed is normal, and is not counted as a gap.
             first_subscription = self.sequencer.sequence is None
             result = await self._recovery.fill_gap()
+            self._report_progress(always=True)
             if not first_subscription:
                 self._metrics.gaps.labels(result).inc()
                 if result == "lost":
-                    status.lost_at = self._clock()
-        status.complete = self.sequencer.position.since == 0
+                    self._status = replace(self._status, lost_at=self._clock())
+        self._report_progress()
 
     async def _read_live(self, subscription: sockets.Subscription) -> None:
         """A message has three frames: a topic, an 8-byte sequence number and the batch."""
@@ -203,11 +192,24 @@ class Subscriber:
 
     def _count_undecodable(self, events: int) -> None:
         self._metrics.event_errors.inc(events)
-        self._endpoint.events.undecodable += events
-        self._endpoint.events.undecodable_at = self._clock()
+        total = self._status.undecodable + events
+        self._status = replace(self._status, undecodable=total, undecodable_at=self._clock())
+
+    def _progress(self) -> Progress:
+        position = self.sequencer.position
+        if self._status.complete != (position.since == 0):
+            self._status = replace(self._status, complete=position.since == 0)
+        return Progress(position, not self.sequencer.between_positions, self._loaded, self._status)
+
+    def _report_progress(self, always: bool = False) -> None:
+        """After restoring a snapshot the sink waits for a report, even if the position is the same as before."""
+        progress = self._progress()
+        if always or progress != self._reported:
+            self._reported = progress
+            self._sink.record_progress(self._endpoint, progress)
 
     def _unsubscribe(self) -> None:
         if self._subscription:
             self._subscription.close()
             self._subscription = None
-            self._endpoint.events.connected = False
+            self._status = replace(self._status, connected=False)

@@ -15,7 +15,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 import structlog
@@ -25,11 +25,10 @@ from extproc.gateway.exchange import Buffer, Event, Exchange, ResponseChunk, Rul
 from extproc.gateway.leaks import free_on_failure
 from extproc.gateway.outbox import Outbox
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
-from extproc.picker import Picker
 from extproc.telemetry import logs
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.traces import Traces
-from extproc.types import RefusedError, Request, Reservation
+from extproc.types import Outcome, RefusedError, Request, Reservation, ResponseEvent
 
 log = structlog.get_logger()
 
@@ -38,11 +37,21 @@ _WAIT_FOR_RESET_SECONDS = 0.05
 _STREAM_ENDED_ERRORS = (grpc.aio.InternalError, asyncio.InvalidStateError)
 
 
+class PicksEndpoints(Protocol):
+    """The `Picker`, or in a worker its stand-in, which calls the one in the router."""
+
+    async def pick(self, http: Request) -> Reservation: ...
+
+    def observe(self, reservation: Reservation, event: ResponseEvent) -> None: ...
+
+    def release(self, reservation: Reservation, outcome: Outcome) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Processor:
     """The ExternalProcessor gRPC service. It holds what all streams share."""
 
-    picker: Picker
+    picker: PicksEndpoints
     rules: Rules
     buffer: Buffer
     metrics: Metrics

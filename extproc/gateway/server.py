@@ -5,6 +5,7 @@ Both serve the standard gRPC health service.
 
 import errno
 import socket
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -12,9 +13,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from extproc.gateway import tls
 from extproc.gateway.exchange import BodyMode, Buffer, Rules
-from extproc.gateway.processor import Processor
+from extproc.gateway.processor import PicksEndpoints, Processor
 from extproc.gateway.wire import SERVICE
-from extproc.picker import Picker
 from extproc.settings import Settings, cannot_listen
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
@@ -29,16 +29,24 @@ _NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 # A pick may use this much of the gateway's message timeout. The rest is left for our reply to reach the gateway.
 _PICK_SHARE_OF_TIMEOUT = 0.75
 
-# With SO_REUSEPORT, which is gRPC's default, a second picker could bind the same port and take half of the connections.
-_NO_PORT_REUSE = ("grpc.so_reuseport", 0)
-_EXT_PROC_OPTIONS = [
-    _NO_PORT_REUSE,
-    # A buffered body is one message, and the gateway limits its size. If gRPC refused it, the client would get an empty
-    # 500 instead of our 413.
-    ("grpc.max_receive_message_length", -1),
+_OWN_PORT_OPTIONS = [
+    # With SO_REUSEPORT, which is gRPC's default, a second picker could bind the port and take half of the connections.
+    ("grpc.so_reuseport", 0),
     # Gateways never close a connection, so new replicas would get no traffic. Running streams are not cut, because no
     # grace period is set.
     ("grpc.max_connection_age_ms", 300_000),
+]
+_SHARED_PORT_OPTIONS = [
+    ("grpc.so_reuseport", 1),
+    # The kernel gives each connection to one worker, and a gateway may open only one. So it is told to open another
+    # twice a second, while its running streams stay on the old one. A limit on streams for each connection would also
+    # spread them, but some gRPC clients wait at that limit and never open a second connection.
+    ("grpc.max_connection_age_ms", 500),
+]
+_EXT_PROC_OPTIONS = [
+    # A buffered body is one message, and the gateway limits its size. If gRPC refused it, the client would get an empty
+    # 500 instead of our 413.
+    ("grpc.max_receive_message_length", -1),
     # By default gRPC disconnects a client that sends frequent keepalive pings.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -48,32 +56,14 @@ _EXT_PROC_OPTIONS = [
 ]
 
 
-class Gateway:
-    """The servers that the gateway and the kubelet connect to. They report not ready until `set_ready(True)`."""
+class _Server:
+    """A gRPC server with the health service. It reports not ready until `set_ready(True)`."""
 
-    def __init__(
-        self, settings: Settings, picker: Picker, metrics: Metrics, checks: Checks, traces: Traces | None
-    ) -> None:
-        self._settings = settings
-        self._checks = checks
-        self.buffer = Buffer(settings.max_buffered_bytes)
-        processor = Processor(picker, _rules(settings), self.buffer, metrics, traces)
+    def __init__(self, server: Any) -> None:
+        self._server = server
         self._health = health.aio.HealthServicer()
-        self._ext_proc_server = grpc.aio.server(handlers=[processor.handler()], options=_EXT_PROC_OPTIONS)
-        self._health_server = grpc.aio.server(options=[_NO_PORT_REUSE])
-        # `start` sets these to the ports that it bound.
-        self.port = 0
-        self.health_port = 0
-
-    async def start(self) -> None:
-        settings = self._settings
-        credentials = tls.credentials(settings.cert_path, self._checks) if settings.secure_serving else None
-        await self.set_ready(False)
-        self.port = self._bind(self._ext_proc_server, "--grpc-port", settings.grpc_port, credentials)
-        self.health_port = self._bind(self._health_server, "--grpc-health-port", settings.grpc_health_port, None)
-        for server in (self._ext_proc_server, self._health_server):
-            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-            await server.start()
+        self.port = 0  # `start` sets this to the port that it bound.
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
 
     async def set_ready(self, ready: bool) -> None:
         """Set the answer to readiness probes. Liveness probes always pass."""
@@ -81,32 +71,88 @@ class Gateway:
         for service in _READINESS_SERVICES:
             await self._health.set(service, _SERVING if ready else _NOT_SERVING)
 
-    async def drain(self, seconds: float) -> None:
-        """Accept no new streams, and give the running ones this long to end. The health port stays open."""
-        await self._ext_proc_server.stop(seconds)
-
     async def stop(self) -> None:
-        """Cancel every stream and close both ports."""
-        await self._ext_proc_server.stop(None)
-        await self._health_server.stop(None)
+        """Cancel every stream and close the port."""
+        await self._server.stop(None)
 
-    def _bind(self, server: Any, flag: str, port: int, credentials: Any) -> int:
-        """Return the port that was bound, which the kernel chooses if `port` is 0."""
-        host = self._settings.listen_host
-        flags = f"{flag} or --bind-address"
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    async def _listen(self, flag: str, host: str, port: int, credentials: Any) -> None:
+        await self.set_ready(False)
         address = join_address(host, port)
         try:
-            # When gRPC cannot bind, it logs at length and raises without the cause. A plain socket gives us the cause.
-            socket.create_server((host, port), family=family).close()
             if credentials:
-                return int(server.add_secure_port(address, credentials))
-            return int(server.add_insecure_port(address))
-        except OSError as error:
-            raise cannot_listen(flags, host, port, error) from error
+                self.port = self._server.add_secure_port(address, credentials)
+            else:
+                self.port = self._server.add_insecure_port(address)
         except RuntimeError as error:
-            # The plain socket could bind and gRPC could not, so something else took the port in between.
-            raise cannot_listen(flags, host, port, OSError(errno.EADDRINUSE, "")) from error
+            # The port was free a moment ago, so something else has just taken it.
+            raise cannot_listen(f"{flag} or --bind-address", host, port, OSError(errno.EADDRINUSE, "")) from error
+        await self._server.start()
+
+
+class HealthServer(_Server):
+    """The plaintext port that the kubelet probes. It stays open during a drain."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(grpc.aio.server(options=[("grpc.so_reuseport", 0)]))
+        self._settings = settings
+
+    async def start(self) -> None:
+        settings = self._settings
+        check_port_is_free("--grpc-health-port", settings.listen_host, settings.grpc_health_port)
+        await self._listen("--grpc-health-port", settings.listen_host, settings.grpc_health_port, None)
+
+
+@dataclass(frozen=True, slots=True)
+class SharedPort:
+    """What each worker needs to serve the ext-proc port beside the others."""
+
+    port: int
+    key_pair: tls.KeyPair  # The self-signed certificate, which is the same in every worker.
+
+
+class Gateway(_Server):
+    """The ext-proc port."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        picker: PicksEndpoints,
+        metrics: Metrics,
+        checks: Checks,
+        traces: Traces | None,
+        shared: SharedPort | None = None,
+    ) -> None:
+        self._settings = settings
+        self._checks = checks
+        self._shared = shared
+        self.buffer = Buffer(settings.max_buffered_bytes)
+        processor = Processor(picker, _rules(settings), self.buffer, metrics, traces)
+        options = _EXT_PROC_OPTIONS + (_SHARED_PORT_OPTIONS if shared else _OWN_PORT_OPTIONS)
+        super().__init__(grpc.aio.server(handlers=[processor.handler()], options=options))
+
+    async def start(self) -> None:
+        settings = self._settings
+        shared = self._shared
+        credentials = None
+        if settings.secure_serving:
+            credentials = tls.credentials(settings.cert_path, self._checks, shared.key_pair if shared else None)
+        if not shared:
+            check_port_is_free("--grpc-port", settings.listen_host, settings.grpc_port)
+        await self._listen(
+            "--grpc-port", settings.listen_host, shared.port if shared else settings.grpc_port, credentials
+        )
+
+    async def drain(self, seconds: float) -> None:
+        """Accept no new streams, and give the running ones this long to end."""
+        await self._server.stop(seconds)
+
+
+def check_port_is_free(flag: str, host: str, port: int) -> None:
+    """When gRPC cannot bind, it logs at length and raises without the cause. A plain socket gives us the cause."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise cannot_listen(f"{flag} or --bind-address", host, port, error) from error
 
 
 def _rules(settings: Settings) -> Rules:

@@ -16,10 +16,10 @@ from extproc.telemetry.checks import Checks
 KeyPair = tuple[bytes, bytes]
 
 
-def credentials(folder: Path | None, checks: Checks) -> Any:
-    """gRPC server credentials from the tls.key and tls.crt in `folder`, or self-signed ones if it is None."""
+def credentials(folder: Path | None, checks: Checks, default: KeyPair | None = None) -> Any:
+    """gRPC server credentials from the tls.key and tls.crt in `folder`, or else from `default` or a new pair."""
     if folder is None:
-        return grpc.ssl_server_credentials([self_signed()])
+        return grpc.ssl_server_credentials([default or self_signed()])
     current = _read_pair(folder)
     checks.report("certificate", None)
 

@@ -163,7 +163,7 @@ class FlowControl:
         timeout = self._settings.hold_timeout
         if request.http.timeout is not None:
             timeout = min(timeout, request.http.timeout)
-        queued = QueuedRequest(request, resolve, len(request.http.body), queued_at=now, deadline=now + timeout)
+        queued = QueuedRequest(request, resolve, request.body_bytes, queued_at=now, deadline=now + timeout)
         self._next_deadline = min(self._next_deadline, queued.deadline)
         self._scanned_state = None
         for dropped in self.queue.add(queued):

@@ -16,6 +16,7 @@ class TokenizedRequest:
     session: int | None = None  # A keyed digest of the session header.
     priority: int = 0
     tenant: str = ""
+    body_bytes: int = 0  # With workers the body itself stays in the worker.
     # Flow control sets this to the tokens that the cheapest endpoint lacks, and the queue is ordered by it.
     uncached: float = field(init=False)
 

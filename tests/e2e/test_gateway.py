@@ -218,9 +218,9 @@ async def test_health_answers_to_every_name_on_both_ports_and_readiness_fails_on
             check = health_pb2_grpc.HealthStub(channel).Check
             return [(await check(health_pb2.HealthCheckRequest(service=name))).status == 1 for name in names]
 
-    assert await serving(gateway.port) == await serving(gateway.health_port) == [True] * 5
+    assert await serving(gateway.port) == await serving(app.health.port) == [True] * 5
     await app.drain()
-    assert await serving(gateway.health_port) == [True, False, False, False, False]
+    assert await serving(app.health.port) == [True, False, False, False, False]
 
 
 async def test_a_supplied_certificate_is_served_and_reloaded_when_it_rotates(rig, tmp_path):

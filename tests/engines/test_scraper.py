@@ -1,11 +1,10 @@
 """What an engine's metrics page may do to routing, with no socket."""
 
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock
 
 import pytest
 
 from extproc.engines.scraper import Scraper
-from extproc.telemetry.checks import Checks
 from extproc.types import EngineError, Outcome
 from tests.support import RECORDINGS
 from tests.support.fleets import Bench, ids, request, stored
@@ -25,7 +24,7 @@ class Scraped(Bench):
         super().__init__(endpoints)
         self.prompt, self._client = ids(321), AsyncMock()
         self.feed(0, stored(self.prompt, size=32))
-        self._scraper = Scraper(self.endpoints[0], self._client, Mock(), self.recorder(), self.subscriber(0), Checks())
+        self._scraper = Scraper(self.endpoints[0], self._client, self.recorder(), None, self.subscriber(0))
 
     async def scrape(self, page):
         self._client.fetch.side_effect = [page.encode() if page else EngineError("/metrics did not answer")]

@@ -97,7 +97,7 @@ async def test_a_stalled_replica_cannot_overwrite_a_newer_snapshot(rig, redis):
     await stalled.settled(engine)
     (endpoint,), snapshots = stalled.app.parts.pool, stalled.app.replicator.snapshots
     (head,) = await snapshots._store.heads([endpoint])
-    stale = stalled.app.parts.index[endpoint].snapshot(stalled.app._engines.position(endpoint), time.time())
+    stale = stalled.app.parts.index[endpoint].snapshot(stalled.app._events.position(endpoint), time.time())
 
     await engine.publish(stored(ids(16)), to=[1])
     await current.settled(engine)

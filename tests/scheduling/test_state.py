@@ -156,6 +156,8 @@ def test_the_size_of_the_index_and_what_it_gave_up_are_exported():
 async def test_orphans_and_undecodable_events_are_shown_for_each_endpoint():
     bench = Bench(2)
     bench.feed(0, stored(ids(32), parent=99))
-    await bench.subscriber(1).decode(payload(7, {}, stored(ids(16))))
+    subscriber = bench.subscriber(1)
+    await subscriber.decode(payload(7, {}, stored(ids(16))))
+    await subscriber.apply()
     rows = bench.state().json()["endpoints"]
     assert [(row["orphan_blocks"], row["event_errors"]) for row in rows] == [(2, 0), (0, 2)]

@@ -8,9 +8,12 @@ from dataclasses import replace
 import msgspec
 
 from extproc.diagnostics.state import State
+from extproc.engines.event_recorder import EventRecorder
 from extproc.engines.recorder import EngineRecorder
+from extproc.engines.sinks import Progress
 from extproc.engines.subscriber import Subscriber
 from extproc.index.decoding import decode
+from extproc.index.snapshot import Position
 from extproc.picker import build_picker
 from extproc.replication.load import SharedLoad
 from extproc.settings import Settings
@@ -18,7 +21,7 @@ from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.tokenization.service import TokenizerService
 from extproc.tokenization.sources import TokenizerState
-from extproc.types import EndpointSpec, FirstToken, Request, ResponseStarted, Usage
+from extproc.types import EndpointSpec, EventStatus, FirstToken, Request, ResponseStarted, Usage
 from tests.support import Clock
 
 _starts = itertools.count(1000, 100_000)
@@ -89,7 +92,7 @@ class Bench:
         self.pool.update([EndpointSpec("127.0.0.1", 8000 + n) for n in range(endpoints)])
         self.endpoints = list(self.pool)
         for endpoint in self.endpoints:
-            endpoint.events.connected = publishes
+            endpoint.events = EventStatus(connected=publishes)
 
     def __getattr__(self, name):
         return getattr(self.parts, name)
@@ -100,10 +103,13 @@ class Bench:
 
     def recorder(self):
         parts = (self.pool, self.caches, self.tracker, self.capacity, self.outliers, self.adapters)
-        return EngineRecorder(*parts, self.metrics)
+        return EngineRecorder(*parts, self.metrics, self.checks)
 
     def subscriber(self, number, context=None):
-        return Subscriber(self.endpoints[number], self.pool, self.caches, context, None, self.metrics, self.clock)
+        endpoint = self.endpoints[number]
+        progress = Progress(Position(None, None, None, 0), exact=True, loaded=True, status=endpoint.events)
+        sink = EventRecorder(self.caches, ports=None)
+        return Subscriber(endpoint, progress, self.pool, sink, context, self.metrics, self.clock)
 
     def shared_load(self, name):
         return SharedLoad(name, self.pool, self.index, self.tracker, self.sessions, self.peers, self.clock)
