@@ -45,6 +45,10 @@ from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.service import TokenizerService
 from extproc.tokenization.sources import TokenizerState
 from extproc.types import Endpoint, EndpointSpec, Prompt, Request
+from extproc.workers.router_side import RouterServices
+from extproc.workers.supervisor import Supervisor, worker_count
+from extproc.workers.usage import ReplicaUsage
+from extproc.workers.view import ViewSource
 
 if TYPE_CHECKING:
     from extproc.replication.replicator import Replicator
@@ -77,6 +81,8 @@ class App:
         self.checks = Checks()
         secret = settings.index_secret.encode() if settings.index_secret else secrets.token_bytes(32)
         self.parts = build_picker(settings, secret, self._tokenize, self.metrics)
+        self.gateway: Gateway | Supervisor
+        self.workers: Supervisor | None = None
         self.envoy: Envoy | None = None
         self.replicator: Replicator | None = None
         self._pool_id = "-"  # In Kubernetes this is the InferencePool's namespace and name.
@@ -84,6 +90,7 @@ class App:
         self._pool_known = asyncio.Event()  # It is set once discovery has given a list of endpoints, even an empty one.
         self._discovery_tried = asyncio.Event()
         self._ready = False
+        self._readiness_changed = asyncio.Event()
         self._draining = False
         self._stack = contextlib.AsyncExitStack()
 
@@ -96,6 +103,7 @@ class App:
             await self._start_tokenization()
             self._keep_running(lambda: self.parts.flow_control.run(self.parts.picker.schedule), "flow-control")
             self._build_state()
+            self._build_gateway()
             await self._start_discovery()
             self._build_doctor()
             if not self._dry_run:
@@ -136,9 +144,6 @@ class App:
             checks=self.checks,
         )
         self._events = EventRecorder(parts.caches, EventPorts(self.settings, self.checks))
-        manager = EngineManager(parts.pool, self._client, self._events, self._recorder, self.metrics)
-        self._stack.callback(manager.close)
-        self._events.readers = manager
         parts.pool.on_join.append(self._endpoint_joined)
         parts.pool.on_leave.append(self._endpoint_left)
 
@@ -146,6 +151,7 @@ class App:
         settings = self.settings
         state = self._tokenizer_state
         template = read_file("--chat-template", settings.chat_template) if settings.chat_template else None
+        self._chat_template = template
         load = functools.partial(load_tokenizer, chat_template=template, template_kwargs=settings.chat_template_kwargs)
         try:
             if template is not None:
@@ -178,6 +184,39 @@ class App:
             sequence=self._events.sequence,
             replicas=lambda: 1,
         )
+
+    def _build_gateway(self) -> None:
+        """Serve ext-proc and read the engines either in this process or in workers."""
+        settings = self.settings
+        parts = self.parts
+        count = 0 if self._dry_run else worker_count(settings)
+        if not count:
+            manager = EngineManager(parts.pool, self._client, self._events, self._recorder, self.metrics)
+            self._stack.callback(manager.close)
+            self._events.readers = manager
+            self.gateway = Gateway(settings, parts.picker, self.metrics, self.checks, self._traces)
+        else:
+            services = RouterServices(
+                picker=parts.picker,
+                flow_control=parts.flow_control,
+                events=self._events,
+                scrapes=self._recorder,
+                tokenizers=self._tokenizers,
+                metrics=self.metrics,
+                checks=self.checks,
+            )
+            view = ViewSource(
+                parts.pool, parts.policies, parts.outliers, self._tokenizer_state, self._tokenizers.sources
+            )
+            workers = Supervisor(settings, count, self._chat_template, parts.pool, services, view.current)
+            workers.on_serving_changed = self._readiness_changed.set
+            self.workers = workers
+            self.gateway = workers
+            self._events.readers = workers
+            self.state.workers = lambda: workers.serving
+            self.metrics.registry.unregister(self.metrics.process)
+            self.metrics.registry.register(ReplicaUsage(workers.pids))
+        self._stack.push_async_callback(self.gateway.stop)
 
     async def _start_discovery(self) -> None:
         """Replication starts before the first endpoint joins, so that each one can load its snapshot."""
@@ -255,8 +294,6 @@ class App:
     async def _start_servers(self) -> None:
         settings = self.settings
         parts = self.parts
-        self.gateway = Gateway(settings, parts.picker, self.metrics, self.checks, self._traces)
-        self._stack.push_async_callback(self.gateway.stop)
         await self.gateway.start()
         self.health = HealthServer(settings)
         self._stack.push_async_callback(self.health.stop)
@@ -265,7 +302,9 @@ class App:
         if settings.proxy_port:
             host = settings.listen_host
             pickers = [(reachable(host), self.gateway.port)]
-            self.envoy = Envoy(picking_config(host, settings.proxy_port, pickers, settings.secure_serving))
+            self.envoy = Envoy(
+                picking_config(host, settings.proxy_port, pickers, settings.secure_serving, bool(self.workers))
+            )
             await self.envoy.start()
             self._stack.push_async_callback(self.envoy.stop)
 
@@ -308,16 +347,19 @@ class App:
             parts.maintain()
             self._client.reload_api_key()
             self._tokenizer_state.context = parts.pool.max_context
-            selfcheck.run(lag)
+            selfcheck.run(max(lag, self.workers.loop_lag) if self.workers else lag)
             due = time.monotonic() + _MAINTENANCE_SECONDS
             await asyncio.sleep(_MAINTENANCE_SECONDS)
             lag = time.monotonic() - due
 
     async def _become_ready(self) -> None:
-        """A replica stays ready until it drains. Later trouble fails a check, and must not stop traffic."""
+        """A replica stays ready until it drains or has no worker left. Other trouble must not stop traffic."""
         await self._pool_known.wait()
         await self._events.wait_for(self._events.all_loaded, _SNAPSHOT_WAIT_SECONDS)
-        await self._set_ready(not self._draining)
+        while True:
+            self._readiness_changed.clear()
+            await self._set_ready(not self._draining and (not self.workers or self.workers.serving > 0))
+            await self._readiness_changed.wait()
 
     async def _set_ready(self, ready: bool) -> None:
         self._ready = ready
@@ -347,6 +389,7 @@ async def serve(settings: Settings) -> None:
             metrics_port=app.admin.metrics_port,
             admin_port=app.admin.port,
             proxy_port=settings.proxy_port,
+            workers=app.state.workers(),
         )
         await _first(signals.get(), *([app.envoy.process.wait()] if app.envoy else []))
         if app.envoy and app.envoy.process.returncode is not None:

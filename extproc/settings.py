@@ -12,11 +12,12 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _BYTES |= {unit + b: 1024**power for power, unit in enumerate(("ki", "mi", "gi"), 1) for b in ("", "b")}
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_MAX_WORKERS = 64
 _BODY_MODES = ("FULL_DUPLEX_STREAMED", "BUFFERED", "STREAMED", "NONE")
 
 
@@ -55,6 +56,14 @@ def port(text: str) -> int:
 def count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
         raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def workers(text: str) -> int | Literal["auto"]:
+    if text.strip().lower() == "auto":
+        return "auto"
+    if not re.fullmatch(r"[0-9]{1,2}", text.strip()) or int(text) > _MAX_WORKERS:
+        raise ValueError(f"{text!r} is neither auto nor a number from 0 to {_MAX_WORKERS}")
     return int(text)
 
 
@@ -303,6 +312,16 @@ class Settings:
         "DIR",
         "Read the ext-proc port's certificate and key from tls.crt and tls.key in this folder, and reload them when "
         "they change. Default: a self-signed certificate.",
+    )
+
+    # Processes.
+    workers: int | Literal["auto"] = _flag(
+        "0",
+        workers,
+        "N_OR_auto",
+        "Run this many worker processes beside the router, to use more than one core. They serve the ext-proc port, "
+        "tokenize and read the engines. With auto, there is one for each core of the CPU limit, less one for the "
+        "router. With 0, one process does everything.",
     )
 
     # The ext-proc exchange with the gateway.

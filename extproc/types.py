@@ -242,6 +242,9 @@ class RefusedError(Exception):
         self.reason = reason
         self.retry_after = retry_after
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RefusedError, (self.status, self.reason, str(self), self.retry_after)
+
 
 @dataclass(frozen=True, slots=True)
 class ResponseStarted:

@@ -23,6 +23,12 @@ def smol():
 
 
 @pytest.fixture
-async def rig(demo_model):
-    async with Rig(demo_model) as rig:
+def workers():
+    """The worker processes of each replica that the rig starts. The end-to-end tests override this."""
+    return 0
+
+
+@pytest.fixture
+async def rig(demo_model, workers):
+    async with Rig(demo_model, workers) as rig:
         yield rig

@@ -30,7 +30,7 @@ _UNMATCHED = (
     "--chat-template are the engine's, and that the event port is this engine's own."
 )
 _INDEX_FULL = "The index is full, so its oldest entries are dropped and hits are missed. Raise --max-index-memory."
-_LOOP_LAGS = "This replica is short of CPU, which delays every request. Add replicas, and give each a whole core."
+_LOOP_LAGS = "This replica is short of CPU, which delays every request. Add --workers, and give each a whole core."
 
 
 class SelfCheck:

@@ -34,12 +34,14 @@ class State(Collector):
     ready: Callable[[], bool]
     sequence: Callable[[Endpoint], int | None]  # This gives the last event batch that was applied for an endpoint.
     replicas: Callable[[], int]
+    workers: Callable[[], int] = lambda: 0  # This gives the number of worker processes that are serving.
 
     def json(self) -> dict[str, Any]:
         load = self.capacity.load()
         return {
             "ready": self.ready(),
             "replicas": self.replicas(),
+            "workers": self.workers(),
             "saturation": self.saturation.mean(),
             "held": len(self.queue),
             "hit_rate": self.metrics.hit_rate.value,
@@ -51,6 +53,7 @@ class State(Collector):
         gauge = GaugeMetricFamily
         yield gauge("kvpick_ready", "1 while this replica is ready.", self.ready())
         yield gauge("kvpick_replicas", "Replicas that this one hears from, itself included.", self.replicas())
+        yield gauge("kvpick_workers", "Worker processes that are serving the ext-proc port.", self.workers())
         yield gauge("kvpick_endpoints", "Ready endpoints in the pool.", len(self.pool))
         yield gauge("kvpick_index_bytes", "Memory that the index's tables take.", self.index.nbytes)
         yield CounterMetricFamily("kvpick_index_evictions", "Index entries dropped to save memory.", self.index.dropped)

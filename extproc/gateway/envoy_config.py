@@ -10,9 +10,10 @@ Addresses = list[tuple[str, int]]
 _TYPE_PREFIX = "type.googleapis.com/envoy.extensions."
 # Envoy's circuit breakers default to 1,024, which a pool with long streaming responses soon exceeds.
 _CIRCUIT_BREAKER_LIMIT = 40_000
+_STREAMS_PER_CONNECTION = 32
 
 
-def picking_config(host: str, port: int, pickers: Addresses, tls: bool) -> Json:
+def picking_config(host: str, port: int, pickers: Addresses, tls: bool, workers: bool = False) -> Json:
     """Listen on `host` and `port`, and send each request to the endpoint that one of the `pickers` names."""
     # Envoy connects to whatever address this header names, so a client's copy is removed before the picker sets it.
     drop_destination = {
@@ -41,7 +42,7 @@ def picking_config(host: str, port: int, pickers: Addresses, tls: bool) -> Json:
     engines["type"] = "ORIGINAL_DST"
     engines["lb_policy"] = "CLUSTER_PROVIDED"
     engines["original_dst_lb_config"] = {"use_http_header": True, "http_header_name": DESTINATION}
-    return _bootstrap(host, port, filters, [_picker_cluster(pickers, tls), engines])
+    return _bootstrap(host, port, filters, [_picker_cluster(pickers, tls, workers), engines])
 
 
 def round_robin_config(host: str, port: int, engines: Addresses) -> Json:
@@ -71,8 +72,10 @@ def _bootstrap(host: str, port: int, filters: list[Json], clusters: list[Json]) 
     return {"static_resources": {"listeners": [listener], "clusters": clusters}}
 
 
-def _picker_cluster(addresses: Addresses, tls: bool) -> Json:
-    cluster = _cluster("picker", {"explicit_http_config": {"http2_protocol_options": {}}}, addresses)
+def _picker_cluster(addresses: Addresses, tls: bool, workers: bool) -> Json:
+    # Each connection reaches one worker, so a limit on its streams makes Envoy use several workers at once.
+    http2 = {"max_concurrent_streams": _STREAMS_PER_CONNECTION} if workers else {}
+    cluster = _cluster("picker", {"explicit_http_config": {"http2_protocol_options": http2}}, addresses)
     if tls:
         context = {
             "@type": _TYPE_PREFIX + "transport_sockets.tls.v3.UpstreamTlsContext",

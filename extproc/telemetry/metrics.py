@@ -4,7 +4,7 @@ No label takes its value from a client, so clients cannot create new series. Gau
 them from the current state at each scrape.
 """
 
-from typing import get_args
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
@@ -74,7 +74,8 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
+        self.process = ProcessCollector(registry=self.registry)
+        self._instruments: dict[str, Any] = {}
 
         # Requests.
         self.requests = self._counter("requests", "Requests routed, by the source of their token ids.", "token_source")
@@ -128,7 +129,8 @@ class Metrics:
         )
         self.sharing_seconds = self._histogram("sharing_lag", "Time for another replica's update to reach this one.")
 
-        # The process.
+        # The processes.
+        self.worker_restarts = self._counter("worker_restarts", "Worker processes that ended and were replaced.")
         self.loop_lag = self._histogram("event_loop_lag", "How late the event loop runs a timer.")
 
     def picked(self, route: Route) -> None:
@@ -143,13 +145,27 @@ class Metrics:
         self._engine_queried_tokens.inc(queried)
         self._engine_cached_tokens.inc(found)
 
+    def record(self, name: str, labels: tuple[str, ...], value: float) -> None:
+        """Add a worker's count or observation to the instrument of that name."""
+        instrument = self._instruments[name]
+        series = instrument.labels(*labels) if labels else instrument
+        if isinstance(series, Histogram):
+            series.observe(value)
+        else:
+            series.inc(value)
+
     def _counter(self, name: str, help_text: str, *labels: str) -> Counter:
         """Register `kvpick_<name>_total`."""
         counter = Counter(f"kvpick_{name}", help_text, labels, registry=self.registry)
         for value in LABEL_VALUES.get(name, ()):
             counter.labels(value)
+        self._instruments[name] = counter
         return counter
 
     def _histogram(self, name: str, help_text: str, *labels: str) -> Histogram:
         """Register `kvpick_<name>_seconds`."""
-        return Histogram(f"kvpick_{name}_seconds", help_text, labels, buckets=_BUCKET_SECONDS, registry=self.registry)
+        histogram = Histogram(
+            f"kvpick_{name}_seconds", help_text, labels, buckets=_BUCKET_SECONDS, registry=self.registry
+        )
+        self._instruments[name] = histogram
+        return histogram

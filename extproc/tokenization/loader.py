@@ -71,7 +71,7 @@ class TokenizerLoader:
         errors = []
         for name in names:
             try:
-                self._state.tokenizer = await _load_on_daemon_thread(self._load, name)
+                self._state.tokenizer = await load_on_daemon_thread(self._load, name)
             except LoadError as error:
                 errors.append(error)
             else:
@@ -99,7 +99,7 @@ def candidates(engine: EngineInfo) -> list[str]:
     return list(dict.fromkeys([engine.root, *from_path, *served_names[:2]]))
 
 
-async def _load_on_daemon_thread(load: Callable[[str], ChatTokenizer], name: str) -> ChatTokenizer:
+async def load_on_daemon_thread(load: Callable[[str], ChatTokenizer], name: str) -> ChatTokenizer:
     """Python waits for an executor's threads at exit, so with one, a hub that never answers would block shutdown."""
     future: concurrent.futures.Future[ChatTokenizer] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()

@@ -55,13 +55,27 @@ class TokenizerService:
     Without `remote`, no engine is ever called and there is no verifier. Otherwise the owner must run `verifier.run`.
     """
 
-    def __init__(self, state: TokenizerState, remote: RemoteTokenizer | None, metrics: Metrics, checks: Checks) -> None:
+    def __init__(
+        self,
+        state: TokenizerState,
+        remote: RemoteTokenizer | None,
+        metrics: Metrics,
+        checks: Checks,
+        sources: TokenSources | None = None,
+        offer_sample: Callable[[apis.Api, bytes], None] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """A worker passes the last three, because the router reports sources and runs the one verifier."""
         self._state = state
         self._remote = remote
         self._metrics = metrics
-        self._sources = TokenSources(state, metrics, checks)
-        self._threads = ThreadPoolExecutor(thread_count(), "tokenize")
-        self.verifier = Verifier(state, self._sources, remote, metrics, checks) if remote else None
+        self.sources = sources or TokenSources(state, metrics, checks)
+        self._threads = ThreadPoolExecutor(threads or thread_count(), "tokenize")
+        self.verifier: Verifier | None = None
+        if remote and not offer_sample:
+            self.verifier = Verifier(state, self.sources, remote, metrics, checks)
+            offer_sample = self.verifier.offer
+        self._offer_sample = offer_sample
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -94,10 +108,10 @@ class TokenizerService:
         if on_loop and isinstance(result, TokenizeError) and result.reason == "template-limit":
             query, result = await self._run(job, deadline, on_loop=False)
         if isinstance(result, Prompt):
-            if result.source == "local" and api.name not in self._sources.mismatched_apis:
-                self._sources.record(api.name, query.is_chat, "local")
-                if self.verifier and result.exact:
-                    self.verifier.offer(api, request.body)
+            if result.source == "local" and api.name not in self.sources.mismatched_apis:
+                self.sources.record(api.name, query.is_chat, "local")
+                if self._offer_sample and result.exact:
+                    self._offer_sample(api, request.body)
             return result
 
         # A template can fail on one request and work for the rest, so an error is not reported as a switch of source.
@@ -111,10 +125,10 @@ class TokenizerService:
             except TokenizeError as error:
                 reason = error.reason
                 if is_switch and self._remote.unavailable_reason:
-                    self._sources.record(api.name, query.is_chat, "approximate", self._remote.unavailable_reason)
+                    self.sources.record(api.name, query.is_chat, "approximate", self._remote.unavailable_reason)
             else:
                 if is_switch:
-                    self._sources.record(api.name, query.is_chat, "engine")
+                    self.sources.record(api.name, query.is_chat, "engine")
                 return query.prompt("engine", sequences)
 
         prompt = await self._run(query.approximated, deadline, on_loop)
@@ -131,7 +145,7 @@ class TokenizerService:
         if query.ids:
             return query, query.given(state.context)
         # Requests with media are never sent to an engine, so local ids are the best for them even after a mismatch.
-        tokenizer = state.tokenizer if query.has_media() else self._sources.tokenizer_for(api, query)
+        tokenizer = state.tokenizer if query.has_media() else self.sources.tokenizer_for(api, query)
         if tokenizer is None:
             return query, None
         try:
@@ -160,9 +174,13 @@ class TokenizerService:
 
 def thread_count(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """How many threads may tokenize: the cores that the container may use, less one for the event loop."""
+    return max(1, min(usable_cores(cgroup) - 1, _MAX_THREADS))
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The whole cores that the container may use, and at least one."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    usable_cores = int(min(cores, _cpu_quota(cgroup)))
-    return max(1, min(usable_cores - 1, _MAX_THREADS))
+    return max(int(min(cores, _cpu_quota(cgroup))), 1)
 
 
 def _cpu_quota(cgroup: Path) -> float:

@@ -25,7 +25,7 @@ from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.sources import TokenizerState, TokenSources
 
 SAMPLE_SECONDS = 1.0
-_MAX_SAMPLE_BYTES = 2**20
+MAX_SAMPLE_BYTES = 2**20
 # Tokenizing at this rate takes a few percent of the time of an engine's API server.
 _BYTES_PER_SECOND = 50_000
 # A sample's mismatch expires, so that one odd request cannot keep the engines tokenizing for ever.
@@ -64,7 +64,7 @@ class Verifier:
 
     def offer(self, api: apis.Api, body: bytes) -> None:
         """Offer a locally tokenized request as a sample. Only the latest one of each API is kept."""
-        if len(body) <= _MAX_SAMPLE_BYTES:
+        if len(body) <= MAX_SAMPLE_BYTES:
             self._samples[api] = body
 
     async def run(self) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import sys
+from pathlib import Path
 
 from tests.support import until
 from tests.support.rig import ANY_PORTS, Replica
@@ -24,6 +25,8 @@ async def run(*command, stdin=b"", env=None):
 async def serve(rig, *flags, env=None, grpc_port=0, quiet=False, cwd=None):
     """Start `kvpick serve`. The replica's `process` and `log` are there to be looked at."""
     command = [*KVPICK, "serve", *map(str, flags), *ANY_PORT_FLAGS, f"--grpc-port={grpc_port}"]
+    if rig.workers:
+        command.append(f"--workers={rig.workers}")
     command.append("--bind-address=127.0.0.1")
     process = await asyncio.create_subprocess_exec(*command, stderr=-1, env=os.environ | (env or {}), cwd=cwd)
     log = []
@@ -48,3 +51,14 @@ async def serve(rig, *flags, env=None, grpc_port=0, quiet=False, cwd=None):
     replica = Replica(rig.session, ports["admin_port"], ports["grpc_port"])
     replica.process, replica.log, replica.ports = process, log, ports
     return replica
+
+
+def worker_pids(replica):
+    """The worker processes of a replica that `serve` started."""
+    pid = replica.process.pid
+    found = []
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with contextlib.suppress(OSError):
+            if b"extproc.workers" in Path(f"/proc/{child}/cmdline").read_bytes():
+                found.append(int(child))
+    return found

@@ -149,9 +149,10 @@ class Replica(Client):
 
 
 class Rig(contextlib.AsyncExitStack):
-    def __init__(self, model):
+    def __init__(self, model, workers=0):
         super().__init__()
         self.model = model
+        self.workers = workers
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self.push_async_callback(self.session.close)
 
@@ -164,7 +165,7 @@ class Rig(contextlib.AsyncExitStack):
 
     async def picker(self, engines, wait=True, **settings):
         defaults = {"endpoint": tuple(map(spec, engines)), "tokenizer": self.model, "message_timeout": 30}
-        defaults |= {"bind_address": "127.0.0.1", **ANY_PORTS}
+        defaults |= {"bind_address": "127.0.0.1", "workers": self.workers, **ANY_PORTS}
         app = await self.enter_async_context(App(Settings(**defaults | settings)))
         replica = Replica(self.session, app.admin.port, app.gateway.port, app)
         await replica.ready()

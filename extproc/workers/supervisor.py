@@ -1,0 +1,267 @@
+"""Starts the workers, replaces any that dies or hangs, and drains them. It runs in the router."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import structlog
+
+from extproc.engines.ports import EventSource
+from extproc.engines.sinks import Progress
+from extproc.gateway import tls
+from extproc.gateway.server import SharedPort, check_port_is_free
+from extproc.scheduling.pool import Pool
+from extproc.settings import Settings, SettingsError
+from extproc.telemetry.tasks import keep_running
+from extproc.tokenization.service import thread_count, usable_cores
+from extproc.types import Endpoint
+from extproc.workers.link import Link, LinkError
+from extproc.workers.messages import RouterView, WorkerConfig
+from extproc.workers.router_side import RouterServices, WorkerChecks, WorkerEngines, WorkerRequests
+
+log = structlog.get_logger()
+
+_MAX_AUTO_WORKERS = 16  # One router cannot keep more than about this many busy.
+_SYNC_SECONDS = 0.02
+_RESTART_DELAY_SECONDS = 0.5  # Without a pause, a worker that cannot start would take a whole core.
+_STOP_SECONDS = 5.0
+# A worker sends a heartbeat every second. It is killed after missing this many, or more while it starts.
+_MAX_MISSED_HEARTBEATS = 15
+_MAX_MISSED_WHILE_STARTING = 120
+
+
+def worker_count(settings: Settings) -> int:
+    """With `auto`, there is a worker for each core that the container may use, less one core for the router."""
+    if settings.workers == "auto":
+        return min(usable_cores() - 1, _MAX_AUTO_WORKERS)
+    return settings.workers
+
+
+@dataclass(slots=True)
+class _Worker:
+    process: asyncio.subprocess.Process
+    link: Link
+    requests: WorkerRequests
+    engines: WorkerEngines
+    checks: WorkerChecks
+    view: RouterView | None = None  # The last one that it was sent.
+    serving: bool = False
+    missed_heartbeats: int = 0
+    loop_lag: float = 0.0
+
+    def heartbeat(self, loop_lag: float) -> None:
+        self.missed_heartbeats = 0
+        self.loop_lag = loop_lag
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+
+
+class Supervisor:
+    """To the rest of the router, this is both the ext-proc port and the reader of the engines.
+
+    Workers are numbered, and an endpoint is read by the worker whose number is its slot modulo their count. A
+    replacement takes the number of the worker that died, and goes on from where the index of each endpoint is.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        count: int,
+        chat_template: str | None,
+        pool: Pool,
+        services: RouterServices,
+        view: Callable[[], RouterView],
+    ) -> None:
+        self._pool = pool
+        self._services = services
+        self._view = view
+        self._port_holder = _hold_port(settings)
+        self.port: int = self._port_holder.getsockname()[1]
+        share = replace(settings, max_buffered_bytes=max(settings.max_buffered_bytes // count, 1))
+        shared_port = SharedPort(self.port, tls.self_signed())
+        self._config = WorkerConfig(share, shared_port, chat_template, max(thread_count() // count, 1))
+        self._workers: list[_Worker | None] = [None] * count
+        self._tasks: list[asyncio.Task[None]] = []
+        self._first_start = [asyncio.get_running_loop().create_future() for _ in range(count)]
+        self._ready = False
+        self._draining = False
+        self.on_serving_changed: Callable[[], None] = lambda: None
+
+    @property
+    def serving(self) -> int:
+        return sum(worker.serving for worker in self._running())
+
+    @property
+    def loop_lag(self) -> float:
+        """How late the event loop of the busiest worker was at its last heartbeat."""
+        return max((worker.loop_lag for worker in self._running()), default=0.0)
+
+    def pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._running()]
+
+    async def start(self) -> None:
+        """Returns once every worker serves the ext-proc port. Raises SettingsError if one cannot."""
+        self._tasks = [asyncio.create_task(self._supervise(number)) for number in range(len(self._workers))]
+        self._tasks += [keep_running(self._sync_views, "views"), keep_running(self._check_heartbeats, "heartbeats")]
+        for problem in await asyncio.gather(*self._first_start):
+            if problem:
+                raise SettingsError(problem)
+
+    async def set_ready(self, ready: bool) -> None:
+        self._ready = ready
+        for worker in self._running():
+            worker.link.notify("set_ready", ready)
+
+    async def drain(self, seconds: float) -> None:
+        """Accept no new streams, and give the running ones this long to end. Workers go on reading their engines."""
+        self._draining = True
+        calls = [worker.link.call("drain", seconds) for worker in self._running()]
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    async def stop(self) -> None:
+        workers = list(self._running())
+        for task in self._tasks:
+            task.cancel()
+        for worker in workers:
+            worker.link.close()  # A worker ends when its link closes, once it has exported its traces.
+        exits = asyncio.gather(*(worker.process.wait() for worker in workers))
+        await asyncio.wait([exits], timeout=_STOP_SECONDS)
+        for worker in workers:
+            worker.kill()
+        await exits
+        self._port_holder.close()
+
+    def add(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
+        if worker := self._reader_of(endpoint):
+            worker.engines.add(endpoint, source, progress)
+
+    def remove(self, endpoint: Endpoint) -> None:
+        if worker := self._reader_of(endpoint):
+            worker.engines.remove(endpoint)
+
+    def request_snapshot(self, endpoint: Endpoint) -> None:
+        if worker := self._reader_of(endpoint):
+            worker.engines.request_snapshot(endpoint)
+
+    async def _supervise(self, number: int) -> None:
+        """Keep one worker running."""
+        first_start = self._first_start[number]
+        while not self._draining:
+            try:
+                problem = await self._run_worker(number)
+            except OSError as error:
+                problem = f"it cannot be started: {error.strerror}"
+            if not first_start.done():
+                first_start.set_result(f"worker {number} did not start: {problem}")
+                return
+            self._services.metrics.worker_restarts.inc()
+            log.warning("a worker ended and will be replaced", worker=number, cause=problem)
+            detail = f"It is being replaced, because {problem}. Its requests failed. See the log and the memory limit."
+            self._services.checks.report("workers", detail, f"worker {number} process")
+            await asyncio.sleep(_RESTART_DELAY_SECONDS)
+
+    async def _run_worker(self, number: int) -> str:
+        """Run a worker until it ends, release all that it held, and return why it ended."""
+        worker = await self._spawn(number)
+        self._workers[number] = worker
+        for endpoint in self._pool:
+            if self._reader_of(endpoint) is worker:
+                self._services.events.start_reading(endpoint)
+        problem = None
+        worker.view = self._view()
+        try:
+            await worker.link.call("serve", worker.view)
+        except SettingsError as error:
+            problem = str(error)
+        except LinkError:
+            pass
+        else:
+            self._began_serving(number, worker)
+            await worker.link.closed.wait()
+
+        self._workers[number] = None
+        worker.link.close()
+        worker.kill()
+        worker.requests.release_all()
+        worker.checks.forget()
+        for endpoint in worker.engines.ids:
+            self._services.events.reading_stopped(endpoint)
+        self.on_serving_changed()
+        status = await worker.process.wait()
+        return problem or (f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}")
+
+    def _began_serving(self, number: int, worker: _Worker) -> None:
+        worker.serving = True
+        worker.missed_heartbeats = 0
+        worker.link.notify("set_ready", self._ready)
+        self._services.checks.report("workers", None, f"worker {number} process")
+        self.on_serving_changed()
+        if not self._first_start[number].done():
+            self._first_start[number].set_result(None)
+
+    async def _spawn(self, number: int) -> _Worker:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # The worker gets our import path and no other, so it runs the same code whatever folder it starts in.
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "extproc.workers", str(theirs.fileno())),
+                stdin=asyncio.subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        assert process.stdin
+        process.stdin.write(pickle.dumps(self._config))  # The settings hold secrets, so they are not arguments.
+        process.stdin.close()
+        services = self._services
+        link = Link()
+        requests = WorkerRequests(services.picker, services.flow_control)
+        worker = _Worker(
+            process, link, requests, WorkerEngines(link), WorkerChecks(f"worker {number}", services.checks)
+        )
+        handlers = services.handlers(worker.requests, worker.engines, worker.checks)
+        await link.open(ours, {**handlers, "heartbeat": worker.heartbeat})
+        return worker
+
+    async def _sync_views(self) -> None:
+        while True:
+            await asyncio.sleep(_SYNC_SECONDS)
+            view = self._view()
+            for worker in self._running():
+                if view != worker.view:
+                    worker.link.notify("set_view", view)
+                worker.view = view
+
+    async def _check_heartbeats(self) -> None:
+        """Counting our own rounds, and not seconds, keeps a stall of the router from killing its workers."""
+        while True:
+            await asyncio.sleep(1)
+            for worker in self._running():
+                worker.missed_heartbeats += 1
+                limit = _MAX_MISSED_HEARTBEATS if worker.serving else _MAX_MISSED_WHILE_STARTING
+                if worker.missed_heartbeats == limit:
+                    log.warning("a worker does not answer, and is being killed", pid=worker.process.pid)
+                    worker.kill()
+
+    def _running(self) -> Iterator[_Worker]:
+        return filter(None, self._workers)
+
+    def _reader_of(self, endpoint: Endpoint) -> _Worker | None:
+        return self._workers[endpoint.slot % len(self._workers)]
+
+
+def _hold_port(settings: Settings) -> socket.socket:
+    """Bind the ext-proc port without listening. That fixes the number of port 0, and keeps it while workers restart."""
+    host = settings.listen_host
+    check_port_is_free("--grpc-port", host, settings.grpc_port)
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.bind((host, settings.grpc_port))
+    return holder
