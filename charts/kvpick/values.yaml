@@ -23,6 +23,16 @@ httpRoute:
   parentRefs: []  # For example [{name: my-gateway}].
   hostnames: []
 
+# With false, the gateway sends kvpick no response bodies, which saves most of kvpick's CPU. It needs provider=istio, or
+# provider=envoy with Envoy AI Gateway. The standalone Envoy never sends them.
+responseBodies: true
+# What the chart patches for responseBodies=false, in the Gateways of httpRoute.parentRefs.
+gatewayPatch:
+  route: ""  # Your own HTTPRoute or AIGatewayRoute in this namespace, in place of httpRoute.create.
+  rules: [0]  # For Istio, that route's rules that lead to the pool: the name of each, or its position if it has none.
+  clusterDomain: cluster.local  # For Istio, the cluster's DNS domain.
+  routeConfigurations: []  # For Envoy AI Gateway, Envoy's names for them. Default: NAMESPACE/GATEWAY/SECTION_NAME.
+
 # The time limit for a whole response. It is set on the HTTPRoute, the GKE backend or the standalone Envoy.
 requestTimeoutSeconds: 3600
 
@@ -56,11 +66,22 @@ redis:
 # with those, name existing Secrets here and in redis.passwordSecret.
 indexSecret: {name: "", key: index-secret}
 
+# The worker processes of each replica, beside its router. With 0, one process does everything. "auto" runs one for each
+# core of resources.limits.cpu, less one for the router.
+workers: 0
+
 replicas: 2
 autoscaling:
-  enabled: false  # Scales kvpick on its CPU use, with `replicas` as the minimum.
+  enabled: false  # Scales kvpick on its CPU use and on the wait, with `replicas` as the minimum.
   maxReplicas: 4
   targetCPUUtilizationPercentage: 70
+  # The time that requests wait for kvpick. It shows a saturated router beside idle workers, which CPU use does not.
+  wait:
+    # adapter (prometheus-adapter, with examples/prometheus-adapter.yaml), keda, or none to scale on CPU use alone.
+    # auto is adapter with workers, and none without.
+    source: auto
+    targetMilliseconds: 50  # The mean wait above which replicas are added.
+    prometheusAddress: ""  # For keda, such as http://prometheus-operated.monitoring:9090.
 
 shutdown:
   delaySeconds: 5  # How long a terminating pod still accepts requests, while gateways learn that it is not ready.
@@ -104,7 +125,9 @@ env: []
 extraVolumes: []
 extraVolumeMounts: []
 
-# A replica uses one core. The memory covers a full index of the default size and a large tokenizer.
+# The router uses one core. The memory covers a full index of the default size and a large tokenizer.
+# A request that is left as it is here grows by 1 CPU or 512Mi for each worker, up to its limit. Any other is used as
+# given, so write 1000m or 2048Mi to keep these amounts with workers.
 resources:
   requests: {cpu: 1, memory: 2Gi}
 

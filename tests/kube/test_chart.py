@@ -15,7 +15,7 @@ from extproc.cli.serve import serve, to_settings
 from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.messages import DESTINATION
 from tests.support import ROOT, free_port, until
-from tests.support.chart import CHART, install, installed, installed_picker
+from tests.support.chart import CHART, install, installed, installed_picker, rendered
 from tests.support.command import run
 from tests.support.gateways import without
 from tests.support.kube import Namespace, running_cluster
@@ -33,6 +33,7 @@ PROVIDERS = {
 }
 OPTIONAL = ["HTTPRoute", "HorizontalPodAutoscaler", "NetworkPolicy", "ServiceMonitor"]
 PEERS = [{"namespaceSelector": {"matchLabels": {"team": "edge"}}}]
+PATCHED = "responseBodies=false,gatewayPatch.route=r,httpRoute.parentRefs[0].name=g"
 EVERYTHING = {
     "image": {"repository": "registry.example.com/kvpick", "tag": "1"},
     "imagePullSecrets": [{"name": "pull"}],
@@ -41,6 +42,7 @@ EVERYTHING = {
     "tokenizer": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}, "path": "qwen"},
     "engineApiKeySecret": {"name": "engine"},
     "tls": {"secretName": "certificate"},
+    "workers": 3,
     "replicas": 2,
     "autoscaling": {"enabled": True},
     "serviceMonitor": {"create": True, "labels": {"release": "prometheus"}},
@@ -154,6 +156,7 @@ async def test_install_upgrade_and_uninstall(namespace, values, provider):
     (rule,) = (await installed(namespace, "m", "httproute"))["spec"]["rules"]
     assert rule["backendRefs"] == [{"group": "inference.networking.k8s.io", "kind": "InferencePool", "name": "m"}]
     assert ("timeouts" in rule) == (provider != "gke")
+    assert (await settings_of(namespace, "m")).workers == EVERYTHING["workers"]
     await namespace.helm("uninstall", "m")
     assert await kinds(namespace, *possible) == []
 
@@ -231,6 +234,20 @@ async def test_an_existing_pool_is_left_alone(namespace):
         ("tokenizer.path=x", "tokenizer.volume"),
         ("pool.create=false,networkPolicy.engineEventPorts={5557}", "pool.matchLabels"),
         ("autoscaling.enabled=true,replicas=5", "autoscaling.maxReplicas"),
+        ("autoscaling.enabled=true,autoscaling.wait.source=keda", "autoscaling.wait.prometheusAddress"),
+        ("workers=-1", "workers"),
+        ("workers=65", "workers"),
+        ("workers=many", "workers"),
+        ("workers=auto", "resources.limits.cpu"),
+        ("workers=2,resources.limits.memory=4GB", "4GB"),
+        ("flags.workers=2", "the value workers"),
+        ("responseBodies=false", "provider=istio or provider=envoy"),
+        ("responseBodies=false,provider=gke", "GKE's gateway has no setting"),
+        ("responseBodies=false,provider=istio", "httpRoute.create"),
+        ("responseBodies=false,provider=istio,gatewayPatch.route=r", "httpRoute.parentRefs"),
+        (f"{PATCHED},provider=istio,httpRoute.create=true", "patches one route"),
+        (f"{PATCHED},provider=istio,httpRoute.parentRefs[0].kind=Service", "only a Gateway"),
+        (f"{PATCHED},provider=envoy", "sectionName"),
     ],
 )
 async def test_a_mistake_is_refused_by_name(cluster, mistake, named):
@@ -301,6 +318,17 @@ async def test_the_standalone_envoy_carries_traffic(namespace, rig, tls):
         assert reply.cached > 250
     assert (await front.send(CHAT, chat(text(20), stream=True))).body.endswith(b"data: [DONE]\n\n")
     assert (await front.send("/v1/models")).status == 200
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+async def test_the_standalone_envoy_has_the_limits_of_the_local_one(workers):
+    def limits(config):
+        clusters = config["static_resources"]["clusters"]
+        return [(each["circuit_breakers"], each["typed_extension_protocol_options"]) for each in clusters]
+
+    (files,) = (await rendered(f"provider=standalone,workers={workers}"))["ConfigMap"]
+    local = picking_config("", 0, [], True, workers=bool(workers))
+    assert limits(yaml.safe_load(files["data"]["envoy.yaml"])) == limits(local)
 
 
 async def test_a_client_cannot_name_the_destination_even_past_the_picker(namespace, rig):

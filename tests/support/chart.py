@@ -2,10 +2,25 @@
 
 import base64
 import re
+from collections import defaultdict
 
-from tests.support import ROOT
+import yaml
+
+from tests.support import ROOT, program
+from tests.support.command import run
 
 CHART = ROOT / "charts/kvpick"
+
+
+async def rendered(*values):
+    """The objects of the release qwen in the namespace models, as a list for each kind. Takes values as --set does."""
+    flags = [f"--set={each}" for each in values]
+    status, out, errors = await run(program("helm"), "template", "qwen", CHART, "--namespace=models", *flags)
+    assert status == 0, errors
+    objects = defaultdict(list)
+    for each in filter(None, yaml.safe_load_all(out)):
+        objects[each["kind"]].append(each)
+    return objects
 
 
 async def install(namespace, release, *helm_flags):

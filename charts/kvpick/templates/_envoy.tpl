@@ -98,7 +98,12 @@ static_resources:
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": {{ $type }}.upstreams.http.v3.HttpProtocolOptions
+          {{- if include "kvpick.workerCount" . | int }}
+          explicit_http_config:
+            http2_protocol_options: {max_concurrent_streams: {{ include "kvpick.streamsPerConnection" . }}}
+          {{- else }}
           explicit_http_config: {http2_protocol_options: {}}
+          {{- end }}
       {{- if .Values.tls.enabled }}
       transport_socket:
         name: tls

@@ -34,13 +34,13 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes the root context as `root`, and optionally a `name`, a `suffix`, a `component` and more `labels`. */}}
+{{/* Takes the root context as `root`, and optionally a `name`, `suffix`, `namespace`, `component` and `labels`. */}}
 {{- define "kvpick.metadata" -}}
 {{- $own := include "kvpick.labels" .root | fromYaml -}}
 {{- $_ := set $own "app.kubernetes.io/component" (.component | default "picker") -}}
 metadata:
   name: {{ .name | default (print (include "kvpick.name" .root) (.suffix | default "")) | quote }}
-  namespace: {{ .root.Release.Namespace | quote }}
+  namespace: {{ .namespace | default .root.Release.Namespace | quote }}
   labels: {{- merge $own (.labels | default dict) | toYaml | nindent 4 }}
 {{- end }}
 
@@ -56,6 +56,7 @@ capabilities: {drop: [ALL]}
 {{- $_ := set $flags "secure-serving" $v.tls.enabled -}}
 {{- $_ = set $flags "drain-delay" (printf "%ds" (int $v.shutdown.delaySeconds)) -}}
 {{- $_ = set $flags "drain-timeout" (printf "%ds" (int $v.shutdown.timeoutSeconds)) -}}
+{{- with $v.workers }}{{ $_ = set $flags "workers" . }}{{ end -}}
 {{- if $v.prefixIndex.create }}{{ $_ = set $flags "prefix-index" (include "kvpick.name" .) }}{{ end -}}
 {{- if $v.tls.secretName }}{{ $_ = set $flags "cert-path" "/etc/kvpick/tls" }}{{ end -}}
 {{- if $v.engineApiKeySecret.name }}{{ $_ = set $flags "engine-api-key-file" "/etc/kvpick/engine/api-key" }}{{ end -}}
@@ -81,7 +82,8 @@ capabilities: {drop: [ALL]}
 {{- $v := .Values -}}
 {{- $instead := dict "pool-name" "pool.name" "pool-namespace" "helm's --namespace" "secure-serving" "tls.enabled"
   "prefix-index" "prefixIndex.create" "drain-delay" "shutdown.delaySeconds" "drain-timeout" "shutdown.timeoutSeconds"
-  "proxy-port" "provider=standalone" "redis-url" "redis.url" "index-secret" "indexSecret" -}}
+  "proxy-port" "provider=standalone" "redis-url" "redis.url" "index-secret" "indexSecret"
+  "workers" "the value workers" -}}
 {{- range $name, $_ := $v.flags -}}
   {{- if hasKey $instead $name -}}
     {{- fail (printf "flags.%s must agree with other objects of the chart: use %s" $name (get $instead $name)) -}}
@@ -105,5 +107,7 @@ capabilities: {drop: [ALL]}
   {{- fail "networkPolicy.engineEventPorts needs the existing pool's pool.matchLabels and pool.targetPorts" -}}
 {{- else if and $v.autoscaling.enabled (or (lt (int $v.replicas) 1) (gt (int $v.replicas) (int $v.autoscaling.maxReplicas))) -}}
   {{- fail "with autoscaling, replicas must be from 1 to autoscaling.maxReplicas" -}}
+{{- else if and $v.autoscaling.enabled (eq (include "kvpick.waitSource" .) "keda") (not $v.autoscaling.wait.prometheusAddress) -}}
+  {{- fail "KEDA reads the wait from Prometheus: set autoscaling.wait.prometheusAddress" -}}
 {{- end -}}
 {{- end }}

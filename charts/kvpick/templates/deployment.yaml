@@ -88,7 +88,7 @@ spec:
           {{- end }}
           # A picker that cannot start says why in its last line, and `kubectl describe` then shows it.
           terminationMessagePolicy: FallbackToLogsOnError
-          resources: {{ toJson $v.resources }}
+          resources: {{ include "kvpick.resources" . }}
           securityContext: {{- include "kvpick.containerSecurity" . | nindent 12 }}
           # No subPath: the kubelet would not update such a mount when its Secret rotates.
           volumeMounts:

@@ -39,8 +39,9 @@ spec:
   default:
     timeoutSec: {{ int $v.requestTimeoutSeconds }}
 {{- end }}
-{{- /* A plaintext picker needs no rule, and one would override the mesh's automatic mTLS. */}}
-{{- if and (eq $v.provider "istio") $v.tls.enabled }}
+{{- /* The rule sets no circuit breakers, because Istio's own default is no limit. */}}
+{{- $workers := include "kvpick.workerCount" . | int }}
+{{- if and (eq $v.provider "istio") (or $v.tls.enabled $workers) }}
 ---
 apiVersion: networking.istio.io/v1
 kind: DestinationRule
@@ -52,5 +53,12 @@ spec:
     # Only this port: metrics are plaintext.
     portLevelSettings:
       - port: {number: 9002}
+        {{- /* For a plaintext picker, any TLS setting would override the mesh's automatic mTLS. */}}
+        {{- if $v.tls.enabled }}
         tls: {mode: SIMPLE, insecureSkipVerify: true}
+        {{- end }}
+        {{- if $workers }}
+        connectionPool:
+          http: {maxConcurrentStreams: {{ include "kvpick.streamsPerConnection" . }}}
+        {{- end }}
 {{- end }}
