@@ -7,11 +7,11 @@ that have not been seen lately are encoded. `chunks` explains why that gives the
 import json
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 from tokenizers import Tokenizer
 
 from extproc.prompts.chunks import CHUNK_CHARACTERS, can_cut, cut
@@ -21,7 +21,7 @@ from extproc.types import Tokens
 # This holds about eight million tokens of English.
 CACHE_BYTES = 70_000_000
 # Besides its text and ids, an entry costs this much in tuples, array headers and the cache's own dictionaries.
-_ENTRY_OVERHEAD_BYTES = 700
+_ENTRY_OVERHEAD_BYTES = 500
 _MAX_CACHED_CHARACTERS = 3 * CHUNK_CHARACTERS
 # Some tokenizers treat the start of a text specially, for example by adding a space. To prevent that in the middle of
 # a text, each piece but the first is encoded with this prefix, whose ids are then dropped.
@@ -29,9 +29,33 @@ _DUMMY_PREFIX = "a"
 _SELF_TEST_TEXT = "It's a  test of 1234 cuts:\n\n    x = f(a b)\tcafé or e\u0301 and 東京 to Z end. I'll go on "
 
 
-class _CacheEntry(NamedTuple):
-    ids: Tokens
-    size: int  # The bytes that the entry and its key take. The cache cannot measure keys itself.
+_PieceKey = tuple[str, bool, str | None]  # A piece, whether it begins its text, and the cache salt.
+
+
+class _PieceCache:
+    """The ids of the pieces that were used most recently, up to a size in bytes. Threads may share it."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._entries: OrderedDict[_PieceKey, tuple[Tokens, int]] = OrderedDict()  # Each has its size in bytes.
+        self._free_bytes = max_bytes
+        self._lock = threading.Lock()
+
+    def get(self, key: _PieceKey) -> Tokens | None:
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+                return entry[0]
+            return None
+
+    def put(self, key: _PieceKey, ids: Tokens) -> None:
+        size = sum(map(sys.getsizeof, key)) + ids.nbytes + _ENTRY_OVERHEAD_BYTES
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = (ids, size)
+                self._free_bytes -= size
+            while self._free_bytes < 0:
+                _, (_, size) = self._entries.popitem(last=False)
+                self._free_bytes += size
 
 
 class Encoder:
@@ -43,10 +67,7 @@ class Encoder:
     def __init__(self, spec: dict[str, Any], cache_bytes: int = CACHE_BYTES) -> None:
         """`spec` is in the format of tokenizer.json."""
         self._tokenizer = Tokenizer.from_str(json.dumps(spec)).compile()
-        self._cache: LRUCache[tuple[str, bool, str | None], _CacheEntry] = LRUCache(
-            cache_bytes, getsizeof=lambda entry: entry.size
-        )
-        self._cache_lock = threading.Lock()
+        self._cache = _PieceCache(cache_bytes)
 
         # Find the special tokens, such as BOS, that the post-processor puts around a text. Callers add them, so that
         # they can truncate the text first.
@@ -92,15 +113,10 @@ class Encoder:
 
     def _encode_piece_cached(self, piece: str, is_first: bool, salt: str | None) -> Tokens:
         key = (piece, is_first, salt)
-        with self._cache_lock:
-            try:
-                return self._cache[key].ids
-            except KeyError:
-                pass
-        ids = self._encode_piece(piece, is_first)
-        size = sys.getsizeof(piece) + sys.getsizeof(salt) + ids.nbytes + _ENTRY_OVERHEAD_BYTES
-        with self._cache_lock:
-            self._cache[key] = _CacheEntry(ids, size)
+        ids = self._cache.get(key)
+        if ids is None:
+            ids = self._encode_piece(piece, is_first)
+            self._cache.put(key, ids)
         return ids
 
     def _encode_piece(self, piece: str, is_first: bool) -> Tokens:

@@ -8,14 +8,16 @@ macro when the template is compiled.
 import json
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from contextvars import ContextVar
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
 from jinja2 import nodes
 
@@ -28,6 +30,8 @@ render_seconds = ContextVar("render_seconds", default=MAX_RENDER_SECONDS)
 _SECONDS_BEFORE_FIRST_CHECK = 0.001
 _PIECES_PER_CHECK = 256
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_SAFE_STRING_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace"))
+_SCOPE_ARGUMENTS = frozenset(("_loop_vars", "_block_vars"))  # Jinja adds these to calls, for its own use.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
 
 
@@ -117,13 +121,25 @@ def _insert_time_checks(tree: nodes.Template) -> None:
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with a faster way to read the keys of a dict."""
+    """Jinja's sandbox, with faster ways to read the keys of a dict and to call the methods of a string."""
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        # Every rendering copies the globals, which is slow from Jinja's own ChainMap.
+        return {**self.globals, **(d or {})}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # For `message.role`, Jinja would raise and catch an AttributeError first, which is a third of rendering time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is str and attribute in _SAFE_STRING_METHODS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: jinja2.runtime.Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Jinja asks every callable whether it is unsafe or wants the context, and a string's methods are neither.
+        if type(obj) is BuiltinMethodType and type(obj.__self__) is str and kwargs.keys() <= _SCOPE_ARGUMENTS:
+            return obj(*args)
+        return super().call(context, obj, *args, **kwargs)
 
 
 class _Generation(jinja2.ext.Extension):
