@@ -39,11 +39,11 @@ class PoolLoad:
     memory: Floats  # The cache tokens that the requests hold or will need.
     capacity: Floats  # The cache's size in tokens. It is infinite if unknown.
     output: Floats  # The cache tokens that one more request will take beyond its prompt.
-    waiting: Floats  # The requests that are queued inside the engine.
+    max_running: Floats  # Any more requests than this are queued inside the engine. It is infinite if unknown.
 
     def pressure(self) -> Floats:
         """How close each endpoint is to its tightest limit. At 1 or more, it cannot begin another request."""
-        queues = np.maximum(self.queued / _STEP_TOKENS, self.waiting / _LONG_QUEUE)
+        queues = np.maximum(self.queued / _STEP_TOKENS, (self.requests - self.max_running) / _LONG_QUEUE)
         return np.maximum(queues, self.memory / self.capacity)
 
 
@@ -81,7 +81,7 @@ class Capacity:
         """Take a reading of the engine's gauges. `usage` is the share of its cache that running requests hold."""
         slot = endpoint.slot
         load = self._tracker[endpoint]
-        requests, tokens, queued, _ = self._tracker.totals()[:, slot]
+        requests, tokens, queued, _ = self._tracker.totals()[:, slot].tolist()
         capacity = self._cache_tokens[slot]
         output = self._output_tokens[slot]
 
@@ -110,17 +110,16 @@ class Capacity:
 
     def load(self) -> PoolLoad:
         tracked_requests, tracked_tokens, tracked_queued, attention_pairs = self._tracker.totals()
-        requests = tracked_requests + self._bypass_requests
         tokens = tracked_tokens + self._bypass_tokens
         return PoolLoad(
-            requests=requests,
+            requests=tracked_requests + self._bypass_requests,
             tokens=tokens,
             queued=tracked_queued + self._bypass_waiting * self._tracker.typical_prefill,
             attention_pairs=attention_pairs,
             memory=tokens + tracked_requests * self._output_tokens,
             capacity=self._cache_tokens,
             output=self._output_tokens,
-            waiting=np.maximum(requests - self._max_running, 0),
+            max_running=self._max_running,
         )
 
     def _drop_corrections(self, slot: int) -> None:

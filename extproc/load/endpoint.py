@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from operator import attrgetter
 
 from extproc.load.accuracy import EventCoverage, PredictionWindow
 from extproc.types import BlockKeys, Endpoint
 
 _INITIAL_PREFILL_RATE = 10_000.0  # We assume this many tokens a second until we have measured the endpoint's own rate.
+_packed = attrgetter("packed")
 
 
 @dataclass(slots=True, eq=False)
@@ -49,12 +51,14 @@ class EndpointLoad:
             return False
         return not (self.coverage.reliable and all(prompt.exact for prompt in self.prefilling))
 
-    def queued_tokens(self) -> float:
-        return sum(prompt.blocks.tokens - prompt.done for prompt in self.prefilling)
-
-    def attention_pairs(self) -> float:
-        """The attention work that remains: each token still to compute attends to every token before it."""
-        return sum(prompt.blocks.tokens**2 - prompt.done**2 for prompt in self.prefilling) / 2
+    def remaining_prefill(self) -> tuple[float, float]:
+        """The tokens still to compute, and their attention pairs: each attends to every token before it."""
+        tokens = 0.0
+        squares = 0.0
+        for prompt in self.prefilling:
+            tokens += prompt.blocks.tokens - prompt.done
+            squares += prompt.blocks.tokens**2 - prompt.done**2
+        return tokens, squares / 2
 
     def shared(self, blocks: BlockKeys) -> int:
         """The leading tokens that these blocks have in common with any prompt in flight."""
@@ -125,7 +129,7 @@ class EndpointLoad:
                 covered = shared
 
     def _position(self, blocks: BlockKeys) -> int:
-        return bisect_left(self._sorted, blocks.packed, key=lambda other: other.packed)
+        return bisect_left(self._sorted, blocks.packed, key=_packed)
 
     def _shared_with_neighbours(self, blocks: BlockKeys, position: int) -> int:
         neighbours = self._sorted[max(position - 1, 0) : position + 1]

@@ -3,10 +3,10 @@
 Such an endpoint has no queue, so by load alone it would look like the best one.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
-from cachetools import TTLCache
 
 from extproc.types import Clock, Endpoint, Slots
 
@@ -38,7 +38,8 @@ class OutlierDetector:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._health: dict[Endpoint, _Health] = {}  # Only endpoints that have failed lately are here.
-        self._accepted_by: TTLCache[int, Endpoint] = TTLCache(_MAX_SIGNATURES, _SIGNATURE_SECONDS, clock)
+        # For each recent signature, the endpoint that last accepted it, and when.
+        self._accepted: OrderedDict[int, tuple[Endpoint, float]] = OrderedDict()
 
     def failing(self) -> list[Endpoint]:
         """The endpoints that are ejected, or that are due for a trial request."""
@@ -60,7 +61,8 @@ class OutlierDetector:
     def is_endpoints_fault(self, endpoint: Endpoint, signature: int, status: int) -> bool:
         """An unknown model or a wrong key is the client's fault, unless another endpoint has just accepted the same."""
         if status in (401, 403, 404):
-            return self._accepted_by.get(signature, endpoint) is not endpoint
+            accepted_by, accepted_at = self._accepted.get(signature, (endpoint, 0.0))
+            return accepted_by is not endpoint and self._clock() - accepted_at < _SIGNATURE_SECONDS
         return status >= 500 or status == 429
 
     def picked(self, endpoint: Endpoint) -> None:
@@ -77,7 +79,10 @@ class OutlierDetector:
             health.ejected_until = self._clock() + health.ejection_seconds
 
     def succeeded(self, endpoint: Endpoint, signature: int) -> None:
-        self._accepted_by[signature] = endpoint
+        self._accepted[signature] = (endpoint, self._clock())
+        self._accepted.move_to_end(signature)
+        if len(self._accepted) > _MAX_SIGNATURES:
+            self._accepted.popitem(last=False)
         if health := self._health.get(endpoint):
             # A success lowers the count and does not reset it, so failing every other request also leads to ejection.
             health.failures *= _FAILURES_KEPT_BY_A_SUCCESS
@@ -92,7 +97,6 @@ class OutlierDetector:
     def remove(self, endpoint: Endpoint) -> None:
         """A model may leave the pool with its endpoint, and the 404s that follow are no fault of the others."""
         self.reset(endpoint)
-        self._accepted_by.expire()
-        for signature, accepted_by in list(self._accepted_by.items()):
+        for signature, (accepted_by, _) in list(self._accepted.items()):
             if accepted_by is endpoint:
-                self._accepted_by.pop(signature, None)
+                del self._accepted[signature]

@@ -18,6 +18,8 @@ from extproc.load.pending import PendingPrefixes
 from extproc.types import BlockKeys, Clock, Endpoint, Floats, Outcome, Overlap, RequestKeys, Words
 
 _EVENT_GRACE_SECONDS = 2.0  # An ended request's events get this long to arrive.
+# Estimating prefill visits every endpoint that needs it, so it is done no more often than an engine finishes a step.
+_ESTIMATE_SECONDS = 0.025
 _MAX_PROMPTS = 16  # Prompts are compared in pairs, so the rest of a larger batch is tracked by its length alone.
 _MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
 
@@ -47,6 +49,7 @@ class LoadTracker:
         self._clock = clock
         self._loads: dict[Endpoint, EndpointLoad] = {}
         self._estimated: set[EndpointLoad] = set()
+        self._next_estimate = clock()
         self._totals = np.zeros((4, 0))
         self._pending = PendingPrefixes(index)
         self._ended: deque[tuple[float, InFlightPrompt, Outcome]] = deque()  # Each waits for events until its time.
@@ -72,17 +75,20 @@ class LoadTracker:
 
     def totals(self) -> Floats:
         """A column for each slot. The rows are requests, distinct prompt tokens, queued tokens and attention pairs."""
-        now = self._clock()
-        for load in list(self._estimated):
-            load.estimate_progress(now)
-            self._update_totals(load)
+        if self._estimated and (now := self._clock()) >= self._next_estimate:
+            self._next_estimate = now + _ESTIMATE_SECONDS
+            for load in list(self._estimated):
+                load.estimate_progress(now)
+                self._update_totals(load)
         return self._totals
 
     def add_pending_overlap(self, keys: RequestKeys, expected: Floats) -> None:
         """Raise `expected` to what the prompts in flight will have put in each endpoint's cache."""
         for row in range(min(len(keys.sequences), _MAX_PROMPTS)):
-            for slot, tokens in self._pending.shared(keys, row):
-                expected[row, slot] = max(expected[row, slot], tokens)
+            by_slot = expected[row]
+            for group, tokens in self._pending.shared(keys, row):
+                slots = np.fromiter(group, np.intp, len(group))
+                by_slot[slots] = np.maximum(by_slot[slots], tokens)
 
     def unshared_tokens(self, endpoint: Endpoint, keys: RequestKeys) -> int:
         """The cache tokens that a request would newly occupy, since blocks that running requests hold are shared."""
@@ -110,19 +116,21 @@ class LoadTracker:
     ) -> InFlightRequest:
         load = self._loads[endpoint]
         now = self._clock()
-        tokens = sum(prompt.blocks.tokens for prompt in prompts)
-        expected = sum(prompt.done for prompt in prompts)
-        load.requests += 1
-        load.peak_requests = max(load.peak_requests, load.requests)
-        load.predictions.routed.add(tokens, expected)
-        self.typical_prefill += 0.02 * (tokens - expected - self.typical_prefill)
+        tokens = 0
+        expected = 0.0
         for prompt in prompts:
+            tokens += prompt.blocks.tokens
+            expected += prompt.done
             load.add(prompt, now)
             if prompt.confirmed < len(prompt.blocks.keys):
                 load.unconfirmed[prompt] = None
                 self._pending.update(prompt)
+        load.requests += 1
+        load.peak_requests = max(load.peak_requests, load.requests)
+        load.predictions.routed.add(tokens, expected)
+        self.typical_prefill += 0.02 * (tokens - expected - self.typical_prefill)
         self._update_totals(load)
-        _, _, ahead, _ = self._totals[:, endpoint.slot]
+        ahead, _ = load.remaining_prefill()
         request = InFlightRequest(next(self._ids), own, endpoint, list(prompts), now, ahead, tokens, expected, session)
         self._notify(request)
         return request
@@ -146,13 +154,13 @@ class LoadTracker:
         if request.started or request.outcome or not load:
             return
         request.started = True
-        # If events have confirmed the whole prompt, the other replicas know from those and need no message.
+        # If events have confirmed the whole prompt, our load and the other replicas' already show that.
         if any(prompt in load.prefilling for prompt in request.prompts):
             self._notify(request)
+            load.prefilling = [prompt for prompt in load.prefilling if prompt not in request.prompts]
+            self._update_totals(load)
         if rate := self._measured_rate(request):
             load.prefill_rate += 0.2 * (rate - load.prefill_rate)
-        load.prefilling = [prompt for prompt in load.prefilling if prompt not in request.prompts]
-        self._update_totals(load)
 
     def release(self, request: InFlightRequest, outcome: Outcome) -> None:
         if request.outcome:
@@ -220,7 +228,7 @@ class LoadTracker:
         self._pending.remove(prompt)
 
     def _update_totals(self, load: EndpointLoad) -> None:
-        self._totals[:, load.endpoint.slot] = (load.requests, load.tokens, load.queued_tokens(), load.attention_pairs())
+        self._totals[:, load.endpoint.slot] = (load.requests, load.tokens, *load.remaining_prefill())
         self.revision += 1
         if load.needs_estimate:
             self._estimated.add(load)

@@ -8,15 +8,15 @@ A new term also needs a field in `Costs` and a name in `diagnostics/explain.py`.
 """
 
 import random
+from collections import OrderedDict
 
 import numpy as np
-from cachetools import FIFOCache
 
 from extproc.index.prefix_index import Index
 from extproc.load.capacity import Capacity
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice, Costs, TokenizedRequest
-from extproc.types import Endpoint, Overlap, RequestKeys, Slots
+from extproc.types import Endpoint, Floats, Overlap, RequestKeys, Slots
 
 _DOUBLING_CONTEXT = 32_768  # At this position attention doubles a token's cost. Dense models range from 30k to 55k.
 _USABLE_CACHE = 0.9  # Running requests that hold more than this share evict the prefixes of later ones.
@@ -68,7 +68,7 @@ class Scorer:
         self._picks = 0
         self._last_picked = np.zeros(0)  # For each slot, the value of `_picks` when it was last picked.
         # For each prefix, the uncached tokens of the requests that followed it since it last spread.
-        self._attracted: FIFOCache[int | None, float] = FIFOCache(_MAX_PREFIXES)
+        self._attracted: OrderedDict[int | None, float] = OrderedDict()
 
     def add(self, endpoint: Endpoint) -> None:
         self._last_picked = np.pad(self._last_picked, (0, max(endpoint.slot + 1 - len(self._last_picked), 0)))
@@ -78,7 +78,7 @@ class Scorer:
     def cheapest(self, request: TokenizedRequest, overlap: Overlap, slots: Slots) -> Choice:
         """A tie goes to the endpoint that was picked longest ago."""
         costs = self._costs(request, overlap, slots)
-        tied = np.flatnonzero(costs.total == costs.total.min())
+        tied = (costs.total == _least(costs.total)).nonzero()[0]
         position = int(tied[self._last_picked[slots[tied]].argmin()])
         return Choice(request, overlap, costs, position, self._pool[slots[position]])
 
@@ -88,19 +88,22 @@ class Scorer:
         self._picks += 1
         self._last_picked[choice.endpoint.slot] = self._picks
         attracted = self._attracted.pop(costs.prefix, 0.0)
-        uncached = costs.uncached[choice.position]
+        uncached = choice.uncached
         # The count goes on only while the request follows the prefix and some candidate still lacks that prefix.
-        if costs.prefix and uncached == costs.uncached.min() < costs.uncached.max():
+        if costs.prefix and uncached == _least(costs.uncached) < _most(costs.uncached):
             self._attracted[costs.prefix] = attracted + uncached
+            if len(self._attracted) > _MAX_PREFIXES:
+                self._attracted.popitem(last=False)
 
     def _costs(self, request: TokenizedRequest, overlap: Overlap, slots: Slots) -> Costs:
         load = self._capacity.load()
-        length = request.keys.length
+        length = float(request.keys.length)
         requests = load.requests[slots]
 
         # The request waits for the prompts ahead of it, and then for the part of its own that is not cached.
         queued = load.queued[slots]
-        uncached = np.maximum(length - overlap.expected.sum(axis=0)[slots], 1)
+        expected = overlap.expected[0] if len(overlap.expected) == 1 else overlap.expected.sum(axis=0)
+        uncached = np.maximum(length - expected[slots], 1)
 
         # A token deep in a long prompt takes longer, because it attends to every token before it.
         own_attention = uncached * (length - uncached / 2) / _DOUBLING_CONTEXT
@@ -113,7 +116,7 @@ class Scorer:
         # Prefill that the best-cached endpoint would avoid delays every request that runs here. On an idle endpoint it
         # delays nobody, so a hot prefix can spread.
         work = uncached + own_attention
-        avoidable = work - work.min()
+        avoidable = work - _least(work)
         recompute_penalty = avoidable * requests
 
         # Decoding for other requests lasts longer than any queue. Counting it sends a new conversation to an endpoint
@@ -125,8 +128,10 @@ class Scorer:
         # Once that exceeds the cost of recomputing the prefix, another endpoint takes a request and the penalty resets.
         # A conversation's own prefix is reused only by its next turn, so this never moves a conversation.
         prefix = self._longest_prefix(request.keys, overlap, slots)
-        idle_holders = (avoidable == 0) & (requests == 0)
-        spread_penalty = idle_holders * (self._attracted.get(prefix, 0.0) * _SPREAD_SHARE)
+        spread_penalty = np.zeros(len(slots))
+        if attracted := self._attracted.get(prefix):
+            is_idle_holder = avoidable + requests == 0
+            spread_penalty[is_idle_holder] = attracted * _SPREAD_SHARE
 
         adapter = np.zeros(len(slots))
         if request.adapter:
@@ -155,7 +160,16 @@ class Scorer:
         """The key of the last block of the first prompt that any candidate holds. It identifies that whole prefix."""
         if not keys.sequences:
             return None
-        best = self._pool[slots[overlap.expected[0, slots].argmax()]]
+        best = self._pool[slots[overlap.expected[0][slots].argmax()]]
         blocks = self._index.block_keys(keys, self._index[best].block_size)[0]
         held = min(int(overlap.expected[0, best.slot]) // blocks.block_size, len(blocks.keys))
         return blocks.keys[held - 1] if held else None
+
+
+def _least(values: Floats) -> float:
+    """On arrays as short as a pool, `min` and `max` take several times as long as `argmin` and `argmax`."""
+    return values.item(values.argmin())
+
+
+def _most(values: Floats) -> float:
+    return values.item(values.argmax())

@@ -31,10 +31,13 @@ _MAX_OTHER_SCORE = 0.999
 
 @dataclass(slots=True)
 class _Reserved:
-    request: TokenizedRequest
+    # The token ids are dropped once the response has started, since the request can then no longer move.
+    request: TokenizedRequest | None
     destination: InFlightRequest
     prefill: InFlightRequest | None
     signature: int  # A hash of the path, model and API key, which tells the outlier detector whose fault a 4xx is.
+    has_ids: bool
+    may_exist_elsewhere: bool
 
 
 class Reservations:
@@ -61,6 +64,7 @@ class Reservations:
         self._adapters = adapters
         self._outliers = outliers
         self._metrics = metrics
+        self._responses = {outcome: metrics.responses.labels(outcome.value) for outcome in Outcome}
         self._reserved: dict[int, _Reserved] = {}
 
     def reserve(self, choice: Choice) -> Reservation:
@@ -75,7 +79,9 @@ class Reservations:
             self._scorer.picked(choice.prefill)
             prefill = self._add_load(choice.prefill.endpoint, request, choice.overlap, None, False)
         signature = hash((request.http.path, request.prompt.model, request.http.headers.get("authorization")))
-        self._reserved[destination.id] = _Reserved(request, destination, prefill, signature)
+        self._reserved[destination.id] = _Reserved(
+            request, destination, prefill, signature, bool(request.keys.sequences), _may_exist_elsewhere(request.prompt)
+        )
         return Reservation(destination.id, route)
 
     def observe(self, reservation: Reservation, event: ResponseEvent) -> None:
@@ -86,6 +92,7 @@ class Reservations:
             case ResponseStarted():
                 if event.served_by:
                     self._move_to(event.served_by, reserved, reservation.route)
+                reserved.request = None
                 if event.status >= 300:
                     self.release(reservation, self._outcome_of_error(reserved, event.status))
                 elif reserved.prefill:
@@ -105,7 +112,7 @@ class Reservations:
         self._tracker.release(destination, outcome)
         if reserved.prefill:
             self._tracker.release(reserved.prefill, outcome)
-        self._metrics.responses.labels(outcome.value).inc()
+        self._responses[outcome].inc()
         if outcome is Outcome.FAILED and destination.endpoint in self._pool:
             self._outliers.failed(destination.endpoint)
         elif outcome in (Outcome.DONE, Outcome.UNSEEN) and not destination.started:
@@ -128,19 +135,19 @@ class Reservations:
 
     def _move_to(self, address: str, reserved: _Reserved, route: Route) -> None:
         """Move the load to the endpoint that the gateway really used, if that is not the one that we named."""
+        request = reserved.request
         named = reserved.destination.endpoint
         served = self._pool.find(address)
-        if served is None or served is named:
+        if request is None or served is None or served is named:
             return
         if served.address in route.addresses and named in self._pool:
             self._outliers.failed(named)  # The gateway went on to one of our fallbacks, so it could not reach this one.
         self._tracker.release(reserved.destination, Outcome.ABORTED)
-        request = reserved.request
         overlap = self._caches.overlap(request.keys)
         reserved.destination = self._add_load(served, request, overlap, request.session, bool(reserved.prefill))
 
     def _outcome_of_error(self, reserved: _Reserved, status: int) -> Outcome:
-        if status == 404 and _may_exist_elsewhere(reserved.request.prompt):
+        if status == 404 and reserved.may_exist_elsewhere:
             return Outcome.REJECTED
         if self._outliers.is_endpoints_fault(reserved.destination.endpoint, reserved.signature, status):
             return Outcome.FAILED
@@ -153,7 +160,7 @@ class Reservations:
     def _record_usage(self, reserved: _Reserved, cached_tokens: int) -> None:
         """Keep the engine's count beside our prediction, unless another endpoint prefilled or we had no token ids."""
         destination = reserved.destination
-        if destination.endpoint in self._pool and reserved.request.keys.sequences and not reserved.prefill:
+        if destination.endpoint in self._pool and reserved.has_ids and not reserved.prefill:
             reported = self._tracker[destination.endpoint].predictions.reported
             reported.add(destination.tokens, destination.expected, min(cached_tokens, destination.tokens))
 

@@ -79,6 +79,7 @@ class Metrics:
 
         # Requests.
         self.requests = self._counter("requests", "Requests routed, by the source of their token ids.", "token_source")
+        self._requests_by_source = {source: self.requests.labels(source) for source in LABEL_VALUES["requests"]}
         self.refusals = self._counter("refusals", "Requests that the picker rejected instead of routing.", "reason")
         self.fallbacks = self._counter("fallbacks", "Requests routed without their exact token ids.", "reason")
         self.responses = self._counter("responses", "Routed requests that have ended, by outcome.", "outcome")
@@ -135,7 +136,7 @@ class Metrics:
 
     def picked(self, route: Route) -> None:
         """Count a routed request and its tokens."""
-        self.requests.labels(route.token_source).inc()
+        self._requests_by_source[route.token_source].inc()
         self.prompt_tokens.inc(route.tokens)
         self.predicted_tokens.inc(route.cached_tokens)
         self.hit_rate.add(route.expected_tokens, route.tokens)
