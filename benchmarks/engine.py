@@ -9,11 +9,13 @@ import functools
 import itertools
 import json
 import sys
+from array import array
+from collections.abc import Sequence
 
 import msgspec
 from aiohttp import web
 
-from extproc.sim.blocks import BlockStored
+from extproc.sim.blocks import BlockRemoved, BlockStored
 from extproc.sim.config import EngineConfig
 from extproc.sim.events import Publisher
 from extproc.sim.model import Model
@@ -30,7 +32,7 @@ class Engines:
         self._prepared = b""
         # vllm-router asks every engine at once. Real ones work side by side, so it is charged for only one of them.
         self._rendered = functools.lru_cache(1)(lambda raw: msgspec.json.encode({"token_ids": self._ids(raw)}))
-        self._hashes = (number.to_bytes(8) for number in itertools.count(1))
+        self._held: dict[int, dict[bytes, None]] = {}  # Each server's blocks, the least recently used first.
 
     async def serve(self, number: int) -> str:
         async def models(_):
@@ -52,6 +54,7 @@ class Engines:
         application.add_routes([web.get("/v1/models", models), web.get("/health", health)])
         application.add_routes([web.post("/v1/chat/completions", chat), web.post("/v1/completions", _stream)])
         application.add_routes([web.post("/v1/chat/completions/render", render), web.post("/prepare", self._prepare)])
+        application.add_routes([web.post("/computed", self._computed)])
         runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
@@ -65,12 +68,34 @@ class Engines:
     async def _prepare(self, request: web.Request) -> web.Response:
         """Make the ids of a chat in advance. With `?store`, also announce its blocks."""
         ids = self._ids(await request.read())
-        self._prepared, blocks = msgspec.json.encode({"token_ids": ids}), len(ids) // 16
+        self._prepared = msgspec.json.encode({"token_ids": ids})
         if "store" in request.query:
-            hashes = list(itertools.islice(self._hashes, blocks))
-            for publisher in self._publishers[1::2]:
-                publisher.publish([BlockStored(hashes, None, ids[: 16 * blocks], None, [None] * blocks)])
+            for number in (1, 3):
+                self._store(number, ids)
         return web.json_response(len(ids))
+
+    async def _computed(self, request: web.Request) -> web.Response:
+        """Take the ids of a prompt that a server has answered. It could not tokenize them itself and answer at once."""
+        self._store(int(request.query["server"]), array("I", await request.read()), int(request.query["capacity"]))
+        return web.Response()
+
+    def _store(self, number: int, ids: Sequence[int], capacity: int = sys.maxsize) -> None:
+        """Announce the blocks of a prompt that are new to this server, and those evicted to make room for them."""
+        held = self._held.setdefault(number, {})
+        hashes = [b""]
+        for end in range(16, len(ids) + 1, 16):
+            hashes.append(hash((hashes[-1], *ids[end - 16 : end])).to_bytes(8, signed=True))
+        cached = sum(each in held for each in hashes)
+        for each in reversed(hashes[1:]):
+            held.pop(each, None)
+            held[each] = None
+        events = [BlockRemoved(each) for each in itertools.islice(held, max(len(held) - capacity, 0))]
+        for event in events:
+            del held[event.hash]
+        if new := hashes[cached + 1 :]:
+            tokens = list(ids[16 * cached : 16 * (cached + len(new))])
+            events.append(BlockStored(new, hashes[cached] or None, tokens, None, [None] * len(new)))
+            self._publishers[number].publish(events)
 
 
 async def _stream(request: web.Request) -> web.StreamResponse:

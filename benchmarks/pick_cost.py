@@ -15,9 +15,11 @@ from benchmarks.common import cpu_seconds, machine, show
 from benchmarks.engine import CHUNK, CHUNK_SECONDS
 from benchmarks.released import extracted
 from benchmarks.testbed import TOKENIZER, Chats, Testbed, Way
+from extproc.tokenization.files import load_tokenizer
 from tests.support.rig import COMPLETIONS, DUPLEX, completion
 
 AT_ONCE, TURNS, CHUNKS = 16, 6, 100
+CACHE_BLOCKS = 10_000
 
 
 async def compare(ways: list[Way], work: Callable[[Way], Awaitable[object]], slices: int) -> list[list[float]]:
@@ -39,22 +41,47 @@ def row(name: str, cpu: list[float]) -> list[object]:
     return cells
 
 
-async def requests(bed: Testbed, servers: list) -> list[list[object]]:
-    chats, rows = Chats(), []
-    histories = [chats.history(8192) for _ in range(AT_ONCE)]
-    for history in histories:
-        await bed.prepare(chats.turn(history), store=True)
+class Turns:
+    """Rounds of chat turns. The engines announce each turn's new blocks and evict as many, as real ones would."""
 
-    async def turns(way: Way) -> None:
-        async def user(bodies: list[bytes]) -> None:
+    def __init__(self, bed: Testbed) -> None:
+        self._bed = bed
+        self._chats = Chats()
+        self._tokenizer = load_tokenizer(TOKENIZER)
+        self._histories = [self._chats.history(8192) for _ in range(AT_ONCE)]
+
+    async def store_histories(self) -> None:
+        for history in self._histories:
+            await self._bed.prepare(self._chats.turn(history), store=True)
+
+    async def round(self, ways: list[Way]) -> list[float]:
+        """Send the same turns down each way. Returns each server's CPU for a turn, with that of reading its events."""
+        users = [[self._chats.turn(history) for _ in range(TURNS)] for history in self._histories]
+        computed = set()
+
+        async def user(way: Way, bodies: list[bytes]) -> None:
             for body in bodies:
-                await way.send(body)
+                reply = await way.send(body)
+                if way is not ways[0]:
+                    computed.add((int(reply.json["holds"]), body))
 
-        await asyncio.gather(*[user([chats.turn(history) for _ in range(TURNS)]) for history in histories])
+        before = [cpu_seconds(way.pids[0]) for way in ways]
+        for way in random.sample(ways, len(ways)):
+            await asyncio.gather(*(user(way, bodies) for bodies in users))
+        for engine, body in computed:
+            ids = self._tokenizer.encoder.encode(self._tokenizer.chat_text(json.loads(body)))
+            await self._bed.straight.send(ids.tobytes(), f"/computed?server={engine}&capacity={CACHE_BLOCKS}")
+        return [(cpu_seconds(way.pids[0]) - cpu) / AT_ONCE / TURNS for way, cpu in zip(ways, before, strict=True)]
 
+
+async def requests(bed: Testbed, servers: list) -> list[list[object]]:
+    turns = Turns(bed)
+    await turns.store_histories()
+    rows = []
     for name, mode in (("full duplex", DUPLEX), ("response bodies off", "NONE")):
-        results = await compare([await bed.behind_envoy(server, mode) for server in servers], turns, 15)
-        rows.append(row(f"Warm 8k turn, {name}", [cpu / AT_ONCE / TURNS for cpu, _ in results]))
+        ways = [await bed.behind_envoy(server, mode) for server in servers]
+        _, *rounds = [await turns.round(ways) for _ in range(16)]
+        rows.append(row(f"Warm 8k turn, {name}", list(map(statistics.median, zip(*rounds, strict=True)))))
     for picker in servers[1:]:
         assert await picker.metric("kvpick_fallbacks_total") == 0
         assert (await picker.state())["hit_rate"] > 0.8
@@ -77,7 +104,7 @@ async def chunks(ways: list[Way], streams: int) -> tuple[list[object], list[obje
     )
 
 
-async def main(against: str | None) -> None:
+async def main(against: str | None, only_turns: bool) -> None:
     cost_columns = ["Work", "Echo", "kvpick", "Ratio"]
     duration_columns = ["Streams", "Echo", "kvpick"]
     async with Testbed(TOKENIZER) as bed:
@@ -87,13 +114,19 @@ async def main(against: str | None) -> None:
             cost_columns += [against, f"Ratio to {against}"]
             duration_columns.append(against)
         rows = await requests(bed, servers)
-        ways = [await bed.behind_envoy(server) for server in servers]
-        costs, durations = zip(*[await chunks(ways, streams) for streams in (16, 500)], strict=True)
-    show(f"The server's CPU, in µs, on {machine()}", cost_columns, [*rows, *costs])
-    show(f"Seconds for streams that engines send in {CHUNKS * CHUNK_SECONDS}", duration_columns, durations)
+        durations = []
+        if not only_turns:
+            ways = [await bed.behind_envoy(server) for server in servers]
+            costs, durations = zip(*[await chunks(ways, streams) for streams in (16, 500)], strict=True)
+            rows += costs
+    show(f"The server's CPU, in µs, on {machine()}", cost_columns, rows)
+    if durations:
+        show(f"Seconds for streams that engines send in {CHUNKS * CHUNK_SECONDS}", duration_columns, durations)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", metavar="REV", help="also measure this git revision's picker, in the same run")
-    uvloop.run(main(parser.parse_args().against))
+    parser.add_argument("--only-turns", action="store_true", help="leave out streamed chunks, which take minutes")
+    arguments = parser.parse_args()
+    uvloop.run(main(arguments.against, arguments.only_turns))

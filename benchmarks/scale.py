@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from benchmarks import request_cost
 from benchmarks.common import machine, resident_bytes, show
 from benchmarks.testbed import TOKENIZER, Chats
 from extproc.index.events import BlockStored
@@ -73,3 +74,4 @@ async def main() -> None:
 
 if __name__ == "__main__":
     asyncio.run(main())
+    request_cost.main()
