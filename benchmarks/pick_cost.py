@@ -9,7 +9,9 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+import numpy as np
 import uvloop
+from numpy.typing import NDArray
 
 from benchmarks.common import cpu_seconds, machine, show
 from benchmarks.engine import CHUNK, CHUNK_SECONDS
@@ -20,6 +22,7 @@ from tests.support.rig import COMPLETIONS, DUPLEX, completion
 
 AT_ONCE, TURNS, CHUNKS = 16, 6, 100
 CACHE_BLOCKS = 10_000
+GATHER_SECONDS = 0.25  # The picker lets KV events gather for up to this long before it reads them.
 
 
 async def compare(ways: list[Way], work: Callable[[Way], Awaitable[object]], slices: int) -> list[list[float]]:
@@ -54,8 +57,11 @@ class Turns:
         for history in self._histories:
             await self._bed.prepare(self._chats.turn(history), store=True)
 
-    async def round(self, ways: list[Way]) -> list[float]:
-        """Send the same turns down each way. Returns each server's CPU for a turn, with that of reading its events."""
+    async def round(self, ways: list[Way]) -> NDArray:
+        """Send the same turns down each way, and then announce them.
+
+        Returns two rows of each server's CPU for a turn: while it served the turns, and in the whole round.
+        """
         users = [[self._chats.turn(history) for _ in range(TURNS)] for history in self._histories]
         computed = set()
 
@@ -66,12 +72,17 @@ class Turns:
                     computed.add((int(reply.json["holds"]), body))
 
         before = [cpu_seconds(way.pids[0]) for way in ways]
+        serving = {}
         for way in random.sample(ways, len(ways)):
+            began = cpu_seconds(way.pids[0])
             await asyncio.gather(*(user(way, bodies) for bodies in users))
+            serving[way] = cpu_seconds(way.pids[0]) - began
         for engine, body in computed:
             ids = self._tokenizer.encoder.encode(self._tokenizer.chat_text(json.loads(body)))
             await self._bed.straight.send(ids.tobytes(), f"/computed?server={engine}&capacity={CACHE_BLOCKS}")
-        return [(cpu_seconds(way.pids[0]) - cpu) / AT_ONCE / TURNS for way, cpu in zip(ways, before, strict=True)]
+        await asyncio.sleep(GATHER_SECONDS)
+        whole = [cpu_seconds(way.pids[0]) - cpu for way, cpu in zip(ways, before, strict=True)]
+        return np.array([[serving[way] for way in ways], whole]) / AT_ONCE / TURNS
 
 
 async def requests(bed: Testbed, servers: list) -> list[list[object]]:
@@ -81,7 +92,9 @@ async def requests(bed: Testbed, servers: list) -> list[list[object]]:
     for name, mode in (("full duplex", DUPLEX), ("response bodies off", "NONE")):
         ways = [await bed.behind_envoy(server, mode) for server in servers]
         _, *rounds = [await turns.round(ways) for _ in range(16)]
-        rows.append(row(f"Warm 8k turn, {name}", list(map(statistics.median, zip(*rounds, strict=True)))))
+        serving, whole = np.median(rounds, axis=0)
+        rows.append(row(f"Warm 8k turn, {name}", serving))
+        rows.append(row(f"Warm 8k turn, {name}, with its KV events and scrapes", whole))
     for picker in servers[1:]:
         assert await picker.metric("kvpick_fallbacks_total") == 0
         assert (await picker.state())["hit_rate"] > 0.8
