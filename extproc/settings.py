@@ -331,7 +331,7 @@ class Settings:
         size,
         "SIZE",
         "Limit the total size of the request bodies that kvpick buffers at one time. Above the limit, bodies over 64 "
-        "KiB are not tokenized, and are routed by load alone.",
+        "KiB are not tokenized, and are routed by load alone. A quarter of this size is read at a time.",
     )
     body_timeout: float = _flag(
         "30s",

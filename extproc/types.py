@@ -126,6 +126,9 @@ class Request:
     timeout: float | None = None  # Seconds until the gateway stops waiting for our answer, if it has such a limit.
     skip_reason: str | None = None  # If set, the body is not tokenized, and this fall-back reason is counted.
     dry_run: bool = False  # The request is only being explained, so no metric counts it.
+    waited: float = 0.0  # Seconds that it has waited in this process. They count towards the deadline for tokenizing.
+    overloaded: bool = False  # Picks have fallen behind, so the body is not tokenized.
+    tokenized_at: float | None = None  # When the tokenizer service was done with it, by `time.monotonic`.
 
 
 @dataclass(slots=True)
@@ -213,6 +216,7 @@ class Route:
     expected_tokens: int = 0
     tokens: int = 0
     token_source: TokenSource = "none"
+    held_seconds: float = 0.0  # How long flow control queued the request.
 
     def summary(self) -> dict[str, str | int]:
         """The fields for the debug header, logs and traces. None of them holds a client's text."""

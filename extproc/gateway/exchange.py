@@ -17,7 +17,7 @@ The request (`RequestState`):
 
     READING     -> COMPLETE     The body ended, or there is none to wait for. The `Request` is emitted.
     READING     -> FORWARDING   `give_up`: the body is too slow, or the buffer is full. The `Request` is emitted.
-    FORWARDING  -> COMPLETE     The last chunk of the body arrived.
+    FORWARDING  -> COMPLETE     The last chunk of the body arrived, or the trailers did.
     any state   -> REFUSED      `refuse`: the body is too large, or the picker rejected the request.
 
 Only leaving READING emits the `Request`, so it is emitted at most once. In REFUSED every message is ignored.
@@ -36,6 +36,7 @@ A message that is repeated or out of order never raises. Every streamed token pa
 `_on_response_body`, so those two do as little as they can.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import Any
@@ -51,7 +52,7 @@ _CONFORMANCE_SUBSET = "test-epp-endpoint-selection"
 _CONFORMANCE_SERVED = "x-conformance-test-served-endpoint"
 _CONFORMANCE_ECHO = "x-echo-set-header"
 # A body up to this size is read even when the buffer is full, so that large requests cannot spoil small ones' routing.
-_SMALL_BODY_BYTES = 64 * 1024
+SMALL_BODY_BYTES = 64 * 1024
 
 # A chunk of the response body, other than the last. It is not yet a reply, so that the outbox can join it to others.
 ResponseChunk = bytes
@@ -128,7 +129,8 @@ class Exchange:
         self._emitted_in: str | None = None  # The phase in which the `Request` was emitted.
         self._chunks: list[bytes] = []
         self._original_body = b""  # The picker replaces the request's body when it rewrites the model name.
-        self._received_bytes = 0
+        self._content_length: int | None = None  # It is None until the headers come, and 0 if they give no length.
+        self.received_bytes = 0
         self._buffered_bytes = 0  # What this exchange has taken from the shared buffer.
         self.refusal: RefusedError | None = None
 
@@ -140,6 +142,17 @@ class Exchange:
     def collecting(self) -> bool:
         """Whether we hold the start of a body. The caller must then call `give_up` if the rest takes too long."""
         return bool(self._chunks)
+
+    @property
+    def body_to_come(self) -> int | None:
+        """How many bytes of the request's body the next messages will bring, or None if that is unknown."""
+        if self._content_length is None or self._request_state not in (RequestState.READING, RequestState.FORWARDING):
+            return 0
+        return self._content_length - self.received_bytes if self._content_length > self.received_bytes else None
+
+    @property
+    def duplex(self) -> bool:
+        return self._request_mode == _DUPLEX
 
     def receive(self, message: ProcessingRequest) -> list[Event]:
         """Take the gateway's next message."""
@@ -167,32 +180,37 @@ class Exchange:
             return self._on_request_body(message.request_body)
         return self._on_request_trailers()
 
-    def route(self, route: Route) -> list[ProcessingResponse]:
-        """Answer the emitted `Request` with its destination, and return the replies to send."""
+    def route(self, route: Route) -> Iterator[ProcessingResponse]:
+        """Answer the emitted `Request` with its destination, and yield the replies to send.
+
+        A complete body counts against the buffer until the last reply has been taken.
+        """
         phase = self._emitted_in
         assert phase is not None, "there is no request to route yet"
         body = self._request.body
         rewritten = body is not self._original_body
         self._add_headers(route, body_growth=len(body) - len(self._original_body))
-        # The body is released now, because the response may take minutes.
-        self.release()
+        self._original_body = b""
+        if self._request_state is RequestState.FORWARDING:
+            self.release()  # A body that is passing through is limited by its turn, and not by the buffer.
 
-        if not self._duplex:
+        if not self.duplex:
             reply = messages.destination(phase, route, self._client_routing_headers())
             if rewritten:
                 reply.request_body.response.body_mutation.body = body
-            return [reply]
-
-        # In duplex mode nothing has been answered yet, so each phase received so far gets its reply now.
-        replies = [messages.destination("request_headers", route, self._client_routing_headers())]
-        if phase == "request_body":
-            body_ended = self._request_state is not RequestState.FORWARDING
-            replies += messages.echo("request_body", body, last=body_ended)
-        elif phase == "request_trailers":
-            if body:
-                replies += messages.echo("request_body", body, last=False)
-            replies.append(messages.proceed("request_trailers"))
-        return replies
+            yield reply
+        else:
+            # In duplex mode nothing has been answered yet, so each phase received so far gets its reply now.
+            yield messages.destination("request_headers", route, self._client_routing_headers())
+            if phase == "request_body":
+                body_ended = self._request_state is not RequestState.FORWARDING
+                yield from messages.echo("request_body", body, last=body_ended)
+            elif phase == "request_trailers":
+                if body:
+                    yield from messages.echo("request_body", body, last=False)
+                yield messages.proceed("request_trailers")
+        # The body is released now, because the response may take minutes.
+        self.release()
 
     def refuse(self, error: RefusedError) -> list[ProcessingResponse]:
         """Answer the client with this error, and return the replies to send."""
@@ -214,24 +232,21 @@ class Exchange:
         self._buffer.free += self._buffered_bytes
         self._buffered_bytes = 0
 
-    @property
-    def _duplex(self) -> bool:
-        return self._request_mode == _DUPLEX
-
     def _on_request_headers(self, message: Any) -> list[Event]:
         if self._request_state is not RequestState.READING:
             return []
         headers = messages.read_headers(message)
         self._request.headers = headers
         self._request.path = headers.get(":path", "")
-        if _number(headers.get("content-length")) > self._rules.max_body_bytes:
+        self._content_length = _number(headers.get("content-length"))
+        if self._content_length > self._rules.max_body_bytes:
             return self._refuse_too_large()
-        if not self._duplex:
+        if not self.duplex:
             self._request.timeout = self._rules.pick_timeout
 
         if message.end_of_stream or self._request_mode in (BodyMode.NONE, BodyMode.STREAMED):
             return self._emit_request("request_headers", RequestState.COMPLETE)
-        if self._duplex:
+        if self.duplex:
             return []
         # A buffering gateway sends the body only after it has our reply to the headers.
         return [messages.proceed("request_headers", remove=self._client_routing_headers())]
@@ -240,11 +255,11 @@ class Exchange:
         if self._request_state is RequestState.COMPLETE:
             # Envoy has been seen to repeat the last chunk of a duplex body, and echoing it would corrupt the request.
             # In STREAMED mode every chunk arrives in this state, and each one needs a reply.
-            return [] if self._duplex else [messages.proceed("request_body")]
+            return [] if self.duplex else [messages.proceed("request_body")]
 
         chunk = message.body
-        self._received_bytes += len(chunk)
-        if self._received_bytes > self._rules.max_body_bytes:
+        self.received_bytes += len(chunk)
+        if self.received_bytes > self._rules.max_body_bytes:
             return self._refuse_too_large()
         if self._request_state is RequestState.FORWARDING:
             if message.end_of_stream:
@@ -254,10 +269,10 @@ class Exchange:
         self._chunks.append(chunk)
         self._buffered_bytes += len(chunk)
         self._buffer.free -= len(chunk)
-        if self._buffer.free < 0 and self._received_bytes > _SMALL_BODY_BYTES:
+        if self._buffer.free < 0 and self.received_bytes > SMALL_BODY_BYTES:
             self._request.skip_reason = "buffer-full"
         # A buffered body is always one message, but it lacks `end_of_stream` if trailers follow.
-        if message.end_of_stream or not self._duplex:
+        if message.end_of_stream or not self.duplex:
             return self._emit_request("request_body", RequestState.COMPLETE)
         if self._request.skip_reason:
             return self.give_up(self._request.skip_reason)
@@ -265,8 +280,10 @@ class Exchange:
 
     def _on_request_trailers(self) -> list[Event]:
         # When a request has trailers, no chunk carries `end_of_stream`, so the trailers end a duplex body.
-        if self._duplex and self._request_state is RequestState.READING:
+        if self.duplex and self._request_state is RequestState.READING:
             return self._emit_request("request_trailers", RequestState.COMPLETE)
+        if self._request_state is RequestState.FORWARDING:
+            self._request_state = RequestState.COMPLETE
         return [messages.proceed("request_trailers")]
 
     def _on_response_headers(self, message: ProcessingRequest) -> list[Event]:
@@ -344,10 +361,8 @@ class Exchange:
             self._added_response_headers[_DEBUG_HEADER] = summary
         if self._rules.conformance:
             route.headers[_CONFORMANCE_ECHO] = f"{_CONFORMANCE_SERVED}:{route.addresses[0]}"
-        if body_growth:
-            content_length = _number(self._request.headers.get("content-length"))
-            if content_length:
-                route.headers["content-length"] = str(content_length + body_growth)
+        if body_growth and self._content_length:
+            route.headers["content-length"] = str(self._content_length + body_growth)
 
     def _client_routing_headers(self) -> list[str]:
         """The routing headers that the client sent, which must be removed."""

@@ -5,7 +5,7 @@ message sets the field of the same name.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
@@ -98,17 +98,19 @@ def destination(phase: str, route: Route, remove: Iterable[str]) -> ProcessingRe
     return reply
 
 
-def echo(phase: str, body: bytes, last: bool) -> list[ProcessingResponse]:
-    """The replies that send body bytes back in duplex mode, where the gateway keeps no copy of them."""
-    replies = []
+def echo(phase: str, body: bytes, last: bool) -> Iterator[ProcessingResponse]:
+    """The replies that send body bytes back in duplex mode, where the gateway keeps no copy of them.
+
+    Each is made only when it is needed, because together they are a copy of the body.
+    """
     # An empty body still gets one reply, to carry `end_of_stream`.
     for start in range(0, len(body) or 1, CHUNK_BYTES):
         reply = ProcessingResponse()
         chunk = getattr(reply, phase).response.body_mutation.streamed_response
         chunk.body = body[start : start + CHUNK_BYTES]
-        replies.append(reply)
-    chunk.end_of_stream = last
-    return replies
+        if last and start + CHUNK_BYTES >= len(body):
+            chunk.end_of_stream = True
+        yield reply
 
 
 def refusal(error: RefusedError) -> ProcessingResponse:

@@ -9,32 +9,51 @@ gateway ends most streams by cancelling them. So no read or write is ever cancel
   pending read returns EOF, and the task ends by itself.
 - That task is cancelled only while it waits for the picker, which may have queued the request.
 - The timeout on a slow request body is a timer beside the pending read, not a timeout around it.
+
+A stream also adds up the time that its request waits for us, which leaves out the client's upload. `Backlog` decides
+from that whether the request skips tokenizing.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import grpc
 import structlog
 from google.protobuf.message import DecodeError
 
-from extproc.gateway.exchange import Buffer, Event, Exchange, ResponseChunk, Rules
+from extproc.gateway.exchange import SMALL_BODY_BYTES, Buffer, Event, Exchange, ResponseChunk, Rules
 from extproc.gateway.leaks import free_on_failure
 from extproc.gateway.outbox import Outbox
+from extproc.gateway.turns import Turn, Turns
+from extproc.gateway.waits import AcceptQueue, RouterWait
 from extproc.gateway.wire import SERVICE, ProcessingRequest, ProcessingResponse
 from extproc.telemetry import logs
+from extproc.telemetry.backlog import Backlog
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.traces import Traces
-from extproc.types import Outcome, RefusedError, Request, Reservation, ResponseEvent
+from extproc.types import Outcome, RefusedError, Request, Reservation, ResponseEvent, Route
 
 log = structlog.get_logger()
 
 _WAIT_FOR_RESET_SECONDS = 0.05
 # grpcio raises one of these from a write to a stream that has ended.
 _STREAM_ENDED_ERRORS = (grpc.aio.InternalError, asyncio.InvalidStateError)
+
+# A body that is being read exists in several copies, so only this share of the buffer is read at a time.
+_TURNS_SHARE_OF_BUFFER = 0.25
+_DUPLEX_TURN_SECONDS = 0.25
+_BUFFERED_TURN_SECONDS = 1.0  # This is longer because we see nothing of a buffered body until its upload has ended.
+_PICKING_TURN_SECONDS = 2.0  # This is enough to tokenize a body and send it back, but flow control may take longer.
+_FAST_CHUNK_BYTES = 2**20  # A chunk this large shows that the client is not slow.
+_UNKNOWN_BODY_BYTES = 4 * 2**20  # A body of unknown length takes a turn of this size.
+# A gateway with Envoy's default limits buffers no more than this, and waits for our reply only briefly.
+_QUICK_BODY_BYTES = 2**20
+_MAX_TURN_WAIT_SECONDS = 1.0  # A request that waited longer for its turn is not tokenized, so that the queue moves.
 
 
 class PicksEndpoints(Protocol):
@@ -47,7 +66,7 @@ class PicksEndpoints(Protocol):
     def release(self, reservation: Reservation, outcome: Outcome) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Processor:
     """The ExternalProcessor gRPC service. It holds what all streams share."""
 
@@ -56,6 +75,13 @@ class Processor:
     buffer: Buffer
     metrics: Metrics
     traces: Traces | None
+    backlog: Backlog = field(default_factory=lambda: Backlog(Checks()))
+    accept_queue: AcceptQueue = field(default_factory=AcceptQueue)
+    router_wait: RouterWait = field(default_factory=RouterWait)
+    turns: Turns = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.turns = Turns(int(_TURNS_SHARE_OF_BUFFER * self.buffer.free))
 
     def handler(self) -> Any:
         """The handler to register with a gRPC server."""
@@ -95,6 +121,10 @@ class _Stream:
         self._slow_body_task: asyncio.Task[None] | None = None  # Routes the request once that timer has fired.
         self._picking_task: asyncio.Task[Any] | None = None  # The task that is waiting for the picker, if any.
         self._cancelled = False
+        self._began = time.monotonic()
+        self._turn: Turn | None = None
+        self._turn_wait = 0.0
+        self._accept_wait = processor.accept_queue.accepted()
 
     async def run(self) -> None:
         try:
@@ -111,14 +141,14 @@ class _Stream:
     def cancel(self) -> None:
         """Make `run` end soon, without cancelling a read or a write."""
         self._cancelled = True
+        self._end_turn()
         if self._picking_task:
             self._picking_task.cancel()
 
     async def _read_until_closed(self) -> None:
         """We never close first, because in duplex mode that silently drops the chunks already on their way to us."""
         exchange = self._exchange
-        loop = asyncio.get_running_loop()
-        body_deadline = loop.time() + self._processor.rules.body_timeout
+        in_request = True
         while True:
             message = await self._context.read()
             if message is grpc.aio.EOF or self._cancelled:
@@ -126,9 +156,63 @@ class _Stream:
             if self._slow_body_task:
                 # The destination and the start of the body must be sent before the reply to this message.
                 await self._slow_body_task
-            await self._handle(exchange.receive(message))
-            if self._reservation is None and self._body_timer is None and exchange.collecting:
-                self._body_timer = loop.call_at(body_deadline, self._on_body_timeout)
+            received_before = exchange.received_bytes
+            events = exchange.receive(message)
+            # Each of these may hold a whole body, which must not stay in memory while we wait.
+            del message
+            await self._handle(events)
+            del events
+            if in_request:
+                await self._prepare_to_read(exchange.received_bytes - received_before)
+                in_request = self._reservation is None or exchange.body_to_come != 0
+
+    async def _prepare_to_read(self, last_chunk_bytes: int) -> None:
+        """Between the request's messages, take or return a turn, and start the timer on the body."""
+        exchange = self._exchange
+        if exchange.body_to_come == 0 or self._cancelled:
+            self._end_turn()
+            return
+        if size := self._turn_needed(last_chunk_bytes):
+            await self._wait_for_turn(size)
+        elif self._turn and last_chunk_bytes >= _FAST_CHUNK_BYTES:
+            self._processor.turns.extend(self._turn, _DUPLEX_TURN_SECONDS)
+        if self._body_timer is None and exchange.collecting:
+            elapsed = time.monotonic() - self._began - self._turn_wait
+            delay = self._processor.rules.body_timeout - elapsed
+            self._body_timer = asyncio.get_running_loop().call_later(delay, self._on_body_timeout)
+
+    def _turn_needed(self, last_chunk_bytes: int) -> int:
+        """The size of the turn to take before reading more of the body, or 0 for none."""
+        exchange = self._exchange
+        # A stream whose turn has expired is slow. It needs another only when its chunks become large.
+        if self._turn and (last_chunk_bytes <= SMALL_BODY_BYTES or self._processor.turns.is_running(self._turn)):
+            return 0
+        size = exchange.body_to_come
+        if size is None:
+            may_be_small = exchange.duplex and exchange.received_bytes <= SMALL_BODY_BYTES
+            return 0 if may_be_small else _UNKNOWN_BODY_BYTES
+        return size if size > SMALL_BODY_BYTES else 0
+
+    async def _wait_for_turn(self, size: int) -> None:
+        exchange = self._exchange
+        turns = self._processor.turns
+        self._turn = turns.request(size, _DUPLEX_TURN_SECONDS if exchange.duplex else _BUFFERED_TURN_SECONDS)
+        if self._turn.started.is_set():
+            return
+        # A buffering gateway fails the request if we are late, so a body that may be small is then read without a turn.
+        impatient = not exchange.duplex and (exchange.body_to_come or 0) <= _QUICK_BODY_BYTES
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self._processor.rules.pick_timeout / 2 if impatient else None):
+                await self._turn.started.wait()
+        except TimeoutError:
+            self._end_turn()
+        self._turn_wait += time.monotonic() - began
+
+    def _end_turn(self) -> None:
+        if self._turn:
+            self._processor.turns.end(self._turn)
+            self._turn = None
 
     async def _handle(self, events: list[Event]) -> None:
         for event in events:
@@ -137,14 +221,12 @@ class _Stream:
             elif isinstance(event, ProcessingResponse):
                 await self._outbox.send(event)
             elif isinstance(event, Request):
-                replies = await self._pick(event)
-                # The replies hold a copy of the body, so each is dropped as soon as it has been sent.
-                while replies:
-                    await self._outbox.send(replies.pop(0))
+                for reply in await self._pick(event):
+                    await self._outbox.send(reply)
             elif self._reservation is not None:
                 self._processor.picker.observe(self._reservation, event)
 
-    async def _pick(self, request: Request) -> list[ProcessingResponse]:
+    async def _pick(self, request: Request) -> Iterable[ProcessingResponse]:
         """Ask the picker, and return the replies that route or refuse the request."""
         logs.bind_request_id(request.headers.get("x-request-id", ""))
         span = None
@@ -155,8 +237,13 @@ class _Stream:
         # This summary stands if the pick is cancelled.
         summary: dict[str, str | int] = {"refusal": "client-left"}
         self._picking_task = asyncio.current_task()
+        if self._turn:
+            self._processor.turns.extend(self._turn, _PICKING_TURN_SECONDS)
         try:
+            await self._note_waits(request)
+            began = time.monotonic()
             self._reservation = await self._processor.picker.pick(request)
+            self._record_wait(request, self._reservation.route, began)
             summary = self._reservation.route.summary()
             return self._exchange.route(self._reservation.route)
         except RefusedError as error:
@@ -168,6 +255,31 @@ class _Stream:
             if span:
                 span.set_attributes({f"kvpick.{name}": value for name, value in summary.items()})
                 span.end()
+
+    async def _note_waits(self, request: Request) -> None:
+        """Tell the request how long it has waited, and whether that leaves time to tokenize it."""
+        processor = self._processor
+        # Many bodies may end in one pass of the event loop. Each notes the time before any of them is picked.
+        complete_at = time.monotonic()
+        await asyncio.sleep(0)
+        now = time.monotonic()
+        loop_wait = now - complete_at
+        request.waited = self._accept_wait + self._turn_wait + loop_wait
+        # The wait for a turn is left out here, because slow clients can cause it.
+        request.overloaded = processor.backlog.sheds(
+            self._accept_wait + loop_wait + processor.router_wait.expected(now)
+        )
+        if self._turn_wait > _MAX_TURN_WAIT_SECONDS:
+            request.skip_reason = request.skip_reason or "buffer-full"
+        if request.timeout is not None:
+            # The gateway times each message by itself, and the wait to be accepted delayed only the headers.
+            request.timeout -= self._turn_wait + loop_wait
+
+    def _record_wait(self, request: Request, route: Route, pick_began: float) -> None:
+        now = time.monotonic()
+        routed_at = now - route.held_seconds
+        self._processor.metrics.pick_wait_seconds.observe(request.waited + max(routed_at - pick_began, 0))
+        self._processor.router_wait.record(routed_at - (request.tokenized_at or pick_began), now)
 
     def _on_body_timeout(self) -> None:
         """Route the request on load. That takes a second task, because the first is waiting in a read."""
@@ -184,6 +296,7 @@ class _Stream:
             self._body_timer.cancel()
         if self._slow_body_task:
             self._slow_body_task.cancel()
+        self._end_turn()
         self._outbox.close()
         self._exchange.release()
         if self._reservation is not None:

@@ -14,8 +14,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from extproc.gateway import tls
 from extproc.gateway.exchange import BodyMode, Buffer, Rules
 from extproc.gateway.processor import PicksEndpoints, Processor
+from extproc.gateway.waits import AcceptQueue
 from extproc.gateway.wire import SERVICE
 from extproc.settings import Settings, cannot_listen
+from extproc.telemetry.backlog import Backlog
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.traces import Traces
@@ -53,6 +55,19 @@ _EXT_PROC_OPTIONS = [
     # By default gRPC starts to cancel calls once 1,000 are waiting to be accepted.
     ("grpc.server.max_pending_requests", 40_000),
     ("grpc.server.max_pending_requests_hard_limit", 40_000),
+    # It also cancels a call that has waited for 30 seconds. Whether a request is too late is for the gateway to say.
+    ("grpc.server_max_unrequested_time_in_server", 3600),
+    # By default gRPC widens every stream's window to megabytes, and so takes in bodies that we are not reading yet.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 128 * 1024),
+]
+_PING_OPTIONS = [
+    # A gateway on a lost node closes nothing, so only an unanswered ping can end its streams and release their load.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    # By default the pings stop while we send no data, which is the case for as long as a response takes.
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
@@ -126,8 +141,10 @@ class Gateway(_Server):
         self._checks = checks
         self._shared = shared
         self.buffer = Buffer(settings.max_buffered_bytes)
-        processor = Processor(picker, _rules(settings), self.buffer, metrics, traces)
-        options = _EXT_PROC_OPTIONS + (_SHARED_PORT_OPTIONS if shared else _OWN_PORT_OPTIONS)
+        self._accept_queue = AcceptQueue()
+        backlog = Backlog(checks)
+        processor = Processor(picker, _rules(settings), self.buffer, metrics, traces, backlog, self._accept_queue)
+        options = _EXT_PROC_OPTIONS + _PING_OPTIONS + (_SHARED_PORT_OPTIONS if shared else _OWN_PORT_OPTIONS)
         super().__init__(grpc.aio.server(handlers=[processor.handler()], options=options))
 
     async def start(self) -> None:
@@ -138,13 +155,19 @@ class Gateway(_Server):
             credentials = tls.credentials(settings.cert_path, self._checks, shared.key_pair if shared else None)
         if not shared:
             check_port_is_free("--grpc-port", settings.listen_host, settings.grpc_port)
+        self._accept_queue.watch(self._server)
         await self._listen(
             "--grpc-port", settings.listen_host, shared.port if shared else settings.grpc_port, credentials
         )
 
     async def drain(self, seconds: float) -> None:
         """Accept no new streams, and give the running ones this long to end."""
+        await self._accept_queue.close()
         await self._server.stop(seconds)
+
+    async def stop(self) -> None:
+        await self._accept_queue.close()
+        await super().stop()
 
 
 def check_port_is_free(flag: str, host: str, port: int) -> None:

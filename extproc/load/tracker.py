@@ -127,7 +127,9 @@ class LoadTracker:
                 self._pending.update(prompt)
         load.requests += 1
         load.peak_requests = max(load.peak_requests, load.requests)
-        load.predictions.routed.add(tokens, expected)
+        # Tokens that were never looked up have no prediction, so they must not count as a wrong one.
+        if all(prompt.exact or len(prompt.blocks.keys) for prompt in prompts):
+            load.predictions.routed.add(tokens, expected)
         self.typical_prefill += 0.02 * (tokens - expected - self.typical_prefill)
         self._update_totals(load)
         ahead, _ = load.remaining_prefill()

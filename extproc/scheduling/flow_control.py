@@ -270,6 +270,8 @@ class FlowControl:
             return False
         self.queue.remove(queued, served=True)
         self._metrics.hold_seconds.observe(attempt.now - queued.queued_at)
+        if isinstance(result, Reservation):
+            result.route.held_seconds = attempt.now - queued.queued_at
         queued.resolve(result)
         return True
 

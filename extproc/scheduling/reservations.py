@@ -79,8 +79,9 @@ class Reservations:
             self._scorer.picked(choice.prefill)
             prefill = self._add_load(choice.prefill.endpoint, request, choice.overlap, None, False)
         signature = hash((request.http.path, request.prompt.model, request.http.headers.get("authorization")))
+        has_ids = sum(map(len, request.keys.sequences)) == request.keys.length  # A large batch has only some of them.
         self._reserved[destination.id] = _Reserved(
-            request, destination, prefill, signature, bool(request.keys.sequences), _may_exist_elsewhere(request.prompt)
+            request, destination, prefill, signature, has_ids, _may_exist_elsewhere(request.prompt)
         )
         return Reservation(destination.id, route)
 

@@ -2,6 +2,7 @@
 
 - `metrics`: the Prometheus counters and histograms.
 - `checks`: named health checks, which `/state`, the metrics and the PrefixIndex status show.
+- `backlog`: decides when a queue of requests means overload, and reports that check.
 - `logs`: the log's format, and helpers that keep clients' text out of it.
 - `traces`: an OpenTelemetry span for each pick.
 - `tasks`: background loops that log a failure and restart.

@@ -33,6 +33,7 @@ LABEL_VALUES = {
         "slow-body",
         "buffer-full",
         "deadline",
+        "overload",
         "error",
         "no-tokenizer",
         "no-template",
@@ -88,6 +89,9 @@ class Metrics:
         )
         self.tokenize_seconds = stages.labels("tokens")
         self.schedule_seconds = stages.labels("choice")
+        self.pick_wait_seconds = self._histogram(
+            "pick_wait", "Time from a request reaching the picker until it is routed, without upload and flow control."
+        )
         self.hold_seconds = self._histogram("hold", "Time that queued requests waited in the flow control queue.")
 
         # Prefix cache hits.

@@ -9,12 +9,16 @@ The token ids come from the first of these sources that works:
     none         There are no ids, only a length guessed from the body's size. The request is routed on load.
 
 The last two are fall-backs, which are counted by their reason.
+
+The deadline starts when the request reached the process, so `Request.waited` is deducted from it.
 """
 
 import asyncio
+import heapq
 import math
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
@@ -28,13 +32,14 @@ from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import Query
 from extproc.prompts.rename import model_of
 from extproc.prompts.template import render_seconds
+from extproc.telemetry.backlog import Backlog
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.logs import unquoted
 from extproc.telemetry.metrics import Metrics
 from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.sources import TokenizerState, TokenSources
 from extproc.tokenization.verifier import Verifier
-from extproc.types import Prompt, Request
+from extproc.types import Prompt, Request, Tokens
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -47,6 +52,9 @@ _MAX_BYTES_ON_THE_LOOP = 64 * 1024
 # A chat template that needs more CPU time than this is stopped, and rendered again on a thread.
 _SECONDS_ON_THE_LOOP = 0.02
 _MAX_THREADS = 64
+# Each prompt of a batch has a fixed cost, however short it is. A larger batch is tokenized on a thread. Choosing an
+# endpoint cannot move to one, so only this many prompts are looked up.
+_MAX_PROMPTS_ON_THE_LOOP = 64
 
 
 class TokenizerService:
@@ -70,7 +78,12 @@ class TokenizerService:
         self._remote = remote
         self._metrics = metrics
         self.sources = sources or TokenSources(state, metrics, checks)
-        self._threads = ThreadPoolExecutor(threads or thread_count(), "tokenize")
+        threads = threads or thread_count()
+        self._threads = ThreadPoolExecutor(threads, "tokenize")
+        # Jobs wait here and not in the executor, so that they can be shed. A second job for each thread is let through,
+        # or the thread would be idle until the event loop noticed that it had finished.
+        self._thread_slots = asyncio.Semaphore(2 * threads)
+        self._thread_backlog = Backlog(checks, "tokenizing threads")
         self.verifier: Verifier | None = None
         if remote and not offer_sample:
             self.verifier = Verifier(state, self.sources, remote, metrics, checks)
@@ -82,6 +95,13 @@ class TokenizerService:
 
     async def tokenize(self, request: Request) -> Prompt:
         """Never raises. At worst the prompt has a guessed length and no token ids."""
+        prompt = await self._tokenize_or_guess(request)
+        if len(prompt.sequences) > _MAX_PROMPTS_ON_THE_LOOP and not request.dry_run:
+            prompt.sequences = _longest(prompt.sequences)
+        request.tokenized_at = time.monotonic()
+        return prompt
+
+    async def _tokenize_or_guess(self, request: Request) -> Prompt:
         try:
             api = None if request.skip_reason else apis.find_api(request.path)
             if api:
@@ -99,14 +119,20 @@ class TokenizerService:
         return self._fall_back(request, prompt, reason)
 
     async def _tokenize(self, api: apis.Api, request: Request) -> Prompt:
-        timeout = min(DEADLINE_SECONDS, request.timeout or DEADLINE_SECONDS)
+        timeout = min(DEADLINE_SECONDS - request.waited, math.inf if request.timeout is None else request.timeout)
+        if request.overloaded:
+            raise _overloaded()
+        if timeout <= 0:
+            raise TimeoutError
         deadline = asyncio.get_running_loop().time() + timeout
         on_loop = len(request.body) <= _MAX_BYTES_ON_THE_LOOP
 
         job = partial(self._tokenize_locally, api, request.body)
-        query, result = await self._run(job, deadline, on_loop)
-        if on_loop and isinstance(result, TokenizeError) and result.reason == "template-limit":
-            query, result = await self._run(job, deadline, on_loop=False)
+        query, result = await self._run(partial(job, on_loop), deadline, on_loop)
+        slow_template = isinstance(result, TokenizeError) and result.reason == "template-limit"
+        if on_loop and (slow_template or _is_large_batch(query)):
+            on_loop = False
+            query, result = await self._run(partial(job, on_loop), deadline, on_loop)
         if isinstance(result, Prompt):
             if result.source == "local" and api.name not in self.sources.mismatched_apis:
                 self.sources.record(api.name, query.is_chat, "local")
@@ -134,7 +160,9 @@ class TokenizerService:
         prompt = await self._run(query.approximated, deadline, on_loop)
         return self._fall_back(request, prompt, reason)
 
-    def _tokenize_locally(self, api: apis.Api, body: bytes) -> tuple[Query, Prompt | TokenizeError | None]:
+    def _tokenize_locally(
+        self, api: apis.Api, body: bytes, on_loop: bool
+    ) -> tuple[Query, Prompt | TokenizeError | None]:
         """Parse the body and try the `given` and `local` sources. This may run on a thread.
 
         Beside the query it returns the prompt, or an error that another source may not have, or None if no tokenizer
@@ -142,6 +170,8 @@ class TokenizerService:
         """
         state = self._state
         query = api.read(apis.parse(body), state.tokenizer)
+        if on_loop and _is_large_batch(query):
+            return query, None  # The caller tries again on a thread.
         if query.ids:
             return query, query.given(state.context)
         # Requests with media are never sent to an engine, so local ids are the best for them even after a mismatch.
@@ -163,13 +193,41 @@ class TokenizerService:
                 context.run(render_seconds.set, _SECONDS_ON_THE_LOOP)
                 return context.run(job)
             async with asyncio.timeout_at(deadline):
-                return await asyncio.get_running_loop().run_in_executor(self._threads, job)
+                return await self._run_on_thread(job)
+
+    async def _run_on_thread(self, job: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        queued_at = loop.time()
+        try:
+            await self._thread_slots.acquire()
+        finally:
+            # A request that reaches its deadline in the queue is evidence of overload too.
+            shed = self._thread_backlog.sheds(loop.time() - queued_at)
+        try:
+            if shed:
+                raise _overloaded()
+            return await loop.run_in_executor(self._threads, job)
+        finally:
+            self._thread_slots.release()
 
     def _fall_back(self, request: Request, prompt: Prompt, reason: str) -> Prompt:
         if not request.dry_run:
             self._metrics.fallbacks.labels(reason).inc()
         prompt.fallback = reason
         return prompt
+
+
+def _overloaded() -> TokenizeError:
+    return TokenizeError("overload", "there is no time to tokenize the request")
+
+
+def _is_large_batch(query: Query) -> bool:
+    return len(query.texts or query.ids) > _MAX_PROMPTS_ON_THE_LOOP
+
+
+def _longest(sequences: Sequence[Tokens]) -> list[Tokens]:
+    """The prompts of a large batch that have most to gain from a cache. The others count only by their length."""
+    return heapq.nlargest(_MAX_PROMPTS_ON_THE_LOOP, sequences, key=len)
 
 
 def thread_count(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

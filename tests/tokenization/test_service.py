@@ -37,6 +37,10 @@ async def test_an_unreadable_body_gives_a_length_and_a_counted_reason(smol, body
     assert (prompt.source, fallbacks) == ("none", ["invalid-body"])
 
 
+async def test_the_deadline_includes_the_wait_before_tokenizing(smol):
+    assert (await tokenize(smol, {"prompt": "a"}, waited=2.5))[1] == ["deadline"]
+
+
 async def test_a_large_prompt_is_read_off_the_loop_and_given_up_at_the_deadline(smol, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(apis, "parse", lambda *_: release.wait(30))
