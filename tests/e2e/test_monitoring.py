@@ -1,4 +1,4 @@
-"""The dashboard's, the alerts' and the autoscaling example's queries, in a Prometheus that scrapes two replicas."""
+"""The dashboard's, the alerts' and the autoscalers' queries, in a Prometheus that scrapes two replicas."""
 
 import asyncio
 import contextlib
@@ -10,21 +10,30 @@ import aiohttp
 import yaml
 
 from tests.support import ROOT, free_port, program, until
-from tests.support.chart import CHART
+from tests.support.chart import CHART, rendered
 from tests.support.command import run
 from tests.support.redis import start_redis
 from tests.support.rig import CHAT, COMPLETIONS, Client, chat, completion, text
 
-LABELS = {"namespace": "models", "service": "qwen-kvpick"}
+LABELS = {"namespace": "models", "service": "qwen-kvpick", "pod": "qwen-kvpick-0"}
 
 
-async def rendered():
+async def dashboard_and_rules():
     flags = ["--namespace=models", "--set=dashboard.create=true,prometheusRule.create=true"]
     status, out, err = await run(program("helm"), "template", "qwen", CHART, "-s", "templates/monitoring.yaml", *flags)
     assert status == 0, err
     dashboard, rules = yaml.safe_load_all(out)
     assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
     return json.loads(dashboard["data"]["kvpick.json"]), rules["spec"]
+
+
+async def wait_queries():
+    """What KEDA and prometheus-adapter ask when they scale the picker."""
+    keda = "autoscaling.wait.source=keda,autoscaling.wait.prometheusAddress=http://prometheus"
+    (scaled,) = (await rendered("autoscaling.enabled=true", keda))["ScaledObject"]
+    (rule,) = yaml.safe_load((ROOT / "examples/prometheus-adapter.yaml").read_text())["rules"]["custom"]
+    of_pods = rule["metricsQuery"].replace("<<.GroupBy>>", "pod").replace("<<.LabelMatchers>>", 'namespace="models"')
+    return [scaled["spec"]["triggers"][1]["metadata"]["query"], rule["seriesQuery"], of_pods]
 
 
 class Prometheus(Client):
@@ -62,7 +71,7 @@ async def start_prometheus(rig, folder, replicas, rules):
 
 
 async def test_every_query_gives_data_and_the_alerts_follow_the_trouble(rig, tmp_path):
-    dashboard, rules = await rendered()
+    dashboard, rules = await dashboard_and_rules()
     redis, engines = (
         await start_redis(rig, tmp_path),
         await rig.engines(2, num_blocks=200, render=False, tokenize=False),
@@ -82,6 +91,7 @@ async def test_every_query_gives_data_and_the_alerts_follow_the_trouble(rig, tmp
         each["metadata"]["query"]
         for each in yaml.safe_load((ROOT / "examples/keda.yaml").read_text())["spec"]["triggers"]
     ]
+    queries += await wait_queries()
     # Without its threshold an alert must give data, or it could never fire.
     queries += [re.sub(r"^absent|\s[<>] [\d.]+$", "", alert["expr"]) for alert in alerts]
     silent = {re.sub(r"\$\w+", lambda name: variables[name[0]], query) for query in queries}
@@ -96,7 +106,8 @@ async def test_every_query_gives_data_and_the_alerts_follow_the_trouble(rig, tmp
     await until(all_answered, 60)
     loaded = (await prometheus.api("rules"))["groups"][0]["rules"]
     assert [(rule["name"], rule["health"]) for rule in loaded] == [(alert["alert"], "ok") for alert in alerts]
-    assert not await prometheus.alerts() & {"KvpickDown", "KvpickNoEndpoints", "KvpickResponsesFailing"}
+    quiet = {"KvpickDown", "KvpickNoEndpoints", "KvpickResponsesFailing", "KvpickOverloaded", "KvpickWorkerRestarted"}
+    assert not await prometheus.alerts() & quiet
 
     for engine in engines:
         engine.fail_status = 500
@@ -109,6 +120,16 @@ async def test_every_query_gives_data_and_the_alerts_follow_the_trouble(rig, tmp
 
     trouble = "KvpickResponsesFailing", "KvpickFallingBack", "KvpickCheckFailing"
     await until(lambda: raised(*trouble, request=chat("Hi", chat_template="")))
+
+    async def overload_raised():
+        """Real overload would take the whole machine, so this records what it leaves in the metrics."""
+        metrics = replicas[0].app.metrics
+        metrics.pick_wait_seconds.observe(2)
+        metrics.fallbacks.labels("overload").inc()
+        metrics.worker_restarts.inc()
+        return await raised("KvpickRequestsWaiting", "KvpickOverloaded", "KvpickWorkerRestarted")
+
+    await until(overload_raised)
     for replica in replicas:
         await replica.app.admin.stop()
     await until(lambda: raised("KvpickDown"))

@@ -50,3 +50,25 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.stage }} stage of a pick is slow. Add replicas, or see whether engines are tokenizing for us.
+      - alert: KvpickRequestsWaiting
+        expr: >-
+          histogram_quantile(0.9, sum by (namespace, job, instance, le) (rate(kvpick_pick_wait_seconds_bucket{job=~".*kvpick.*"}[5m])))
+          > 0.25
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A tenth of requests wait over 250 ms for the replica {{ $labels.instance }}. Add workers or replicas.
+      # An overloaded replica keeps the wait short by skipping work, so the wait alone would miss it.
+      - alert: KvpickOverloaded
+        expr: >-
+          sum by (namespace, job) (rate(kvpick_fallbacks_total{job=~".*kvpick.*",reason="overload"}[5m]))
+          / sum by (namespace, job) (rate(kvpick_requests_total{job=~".*kvpick.*"}[5m])) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of requests are routed by load alone because kvpick cannot keep up. Add workers or replicas.
+      - alert: KvpickWorkerRestarted
+        expr: sum by (namespace, job, instance) (increase(kvpick_worker_restarts_total{job=~".*kvpick.*"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A worker of {{ $labels.instance }} died, and its requests failed. See the log, and check the memory limit.
