@@ -22,9 +22,13 @@ The modules:
     history       Blocks that were routed to an endpoint and that no event has reported.
     events        KV events as plain data, the same for every engine.
     decoding      Turns an engine's msgpack into those events.
+    packing       Decodes the usual messages quickly, straight into packed events.
     snapshot      The form in which one endpoint's cache is stored in Redis.
     table         The numpy hash table that the tables above are built on.
+    kernels       The inner loops of those tables.
+    compiling     Compiles those loops with numba.
 
-A new engine's event format, or a new event field, belongs in `decoding`. A new offload tier needs a `Tier` in `events`,
-a flag in `holders` and a counter in `blocks.ENTRY`, which changes the format of stored snapshots.
+A new engine's event format, or a new event field, belongs in `decoding`. If the field changes what an event means, also
+make `packing` leave such events alone. A new offload tier needs a `Tier` in `events`, a flag in `holders` and a counter
+in `kernels.ENTRY`, which changes the format of stored snapshots.
 """

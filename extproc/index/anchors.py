@@ -19,11 +19,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from extproc.index.events import BlockStored
 from extproc.index.holders import GPU, INFERRED, Holders
 from extproc.index.keys import BlockHasher
 from extproc.index.table import Table
-from extproc.types import BlockKeys, Words, keys_of
+from extproc.types import BlockKeys, Tokens, Words, keys_of
 
 _MAX_MATCHES = 8  # A block that occurs more often than this in one prompt is too common to identify a parent.
 _MAX_ANCESTORS = 2**18  # Over this total for one endpoint, the oldest anchors lose their ancestors.
@@ -42,11 +41,9 @@ class Anchors:
         self._reference_counts = Table(np.uint32)
         self._ancestor_total = 0
 
-    def find(self, event: BlockStored, prompts: Sequence[BlockKeys]) -> Words | None:
-        """Returns the chain states up to and including the event's parent, or None unless exactly one parent fits."""
-        block_size = event.block_size
-        # Only the blocks that depend on tokens alone can be compared with a prompt.
-        block_count = len(event.hashes) if event.opaque_from is None else event.opaque_from
+    def find(self, tokens: Tokens, block_size: int, prompts: Sequence[BlockKeys]) -> Words | None:
+        """Returns the chain states up to the end of the parent of an event's tokens, or None unless just one fits."""
+        block_count = len(tokens) // block_size
         if not block_count:
             return None
         candidates: dict[bytes, Words] = {}  # Keyed by the parent's state, so prompts that share it count once.
@@ -54,7 +51,7 @@ class Anchors:
             if prompt.block_size != block_size or len(prompt.states) < 2:
                 continue
             # Try the event's first block after every block of the prompt. It fits where it gives the next state.
-            next_states = self._hasher.step(prompt.states[:-1], event.tokens[:block_size])
+            next_states = self._hasher.step(prompt.states[:-1], tokens[None, :block_size])
             matches = np.flatnonzero((next_states == prompt.states[1:]).all(axis=1))
             if len(matches) > _MAX_MATCHES:
                 return None
@@ -62,7 +59,7 @@ class Anchors:
                 # The event's other blocks must fit too, as far as the prompt goes. Any beyond that are generated text.
                 parent_state = prompt.states[parent_index].tobytes()
                 expected = prompt.states[parent_index + 1 : parent_index + 1 + block_count]
-                actual = self._hasher.extend(parent_state, event.tokens[: len(expected) * block_size], block_size)
+                actual = self._hasher.extend(parent_state, tokens[: len(expected) * block_size], block_size)
                 if np.array_equal(actual, expected):
                     candidates[parent_state] = prompt.states[: parent_index + 1]
         # A block that events already report on the GPU has another engine hash, so it cannot be this parent.
@@ -89,8 +86,8 @@ class Anchors:
     def _count_references(self, keys: Words, change: int) -> None:
         """Add 1 or -1 to each key's count. A key has the INFERRED flag while its count is above zero."""
         self._ancestor_total += change * len(keys)
-        positions, before = self._reference_counts.read(keys)
+        _, before = self._reference_counts.read(keys)
         after = (before.astype(np.int64) + change).astype(np.uint32)
-        self._reference_counts.write(keys, positions, after, keep=after > 0)
+        self._reference_counts.write(keys, after, keep=after > 0)
         flag_changes = (before == 0) | (after == 0)
         self._holders.assign(keys[flag_changes], self._slot, INFERRED, INFERRED if change > 0 else 0)

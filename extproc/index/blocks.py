@@ -16,38 +16,47 @@ stays so until an event stores or removes it, it becomes an anchor, or it expire
 Orphans. A block whose parent is not in the table has no computable key. Unless `anchors` identifies the parent, the
 block is counted and ignored.
 
-Speed. Each numpy call has a high fixed cost, so a list of events is applied in three steps: read every entry that it
-touches at once, go through the events in order on that copy, and write the result back at once.
+Speed. Events are applied in three steps: read every entry that they touch at once, go through them in order on that
+copy, and write the result back at once. A compiled loop does the second step, but it cannot call the cipher. Most
+stores add one generated block to a parent that was there already, so the states of all those are computed together
+beforehand. The loop hands any other store back to Python.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from extproc.index import kernels
 from extproc.index.anchors import Anchors
-from extproc.index.events import BlockEvent, BlockRemoved, BlockStored, Tier
+from extproc.index.events import RUN, PackedEvents, Tier
 from extproc.index.holders import CPU, GPU, STALE, STORAGE, Holders
+from extproc.index.kernels import ENTRY, STALE_COLUMN
 from extproc.index.keys import BlockHasher
-from extproc.index.table import Indices, Table
-from extproc.types import BlockKeys, Words, keys_of
+from extproc.index.table import Table, distinct
+from extproc.types import BlockKeys, Tokens, Words, keys_of
 
-# The record for one block. Snapshots store these records as they are, so the layout must not change.
-ENTRY = np.dtype(
-    [
-        ("state", "<u8", 2),  # The chain state after the block.
-        ("copies", "u1", 4),  # The number of copies in each `Tier`, and then 1 if the block is stale.
-        ("age", "<u4"),  # The number of the `apply` call that last stored the block. The lowest is trimmed first.
-    ]
-)
 Entries = NDArray[Any]  # An array of ENTRY records.
+Rows = NDArray[np.int64]
 
-_STALE_COLUMN = 3
-_COLUMN_FLAGS = np.array([GPU, CPU, STORAGE, STALE], np.uint8)  # The flag in `Holders` for each column of `copies`.
 _OWN_FLAGS = GPU | CPU | STORAGE | STALE
-_MAX_COPIES = 255
 _MAX_ANCHOR_SEARCHES = 16  # This limits one `apply` call, since each search reads every prompt in flight.
+_MAX_EXTRA_ROUNDS = 2  # One `apply` call computes the states of single blocks again at most this often.
+_MAX_STEPPED_BLOCK_SIZE = 64  # `BlockHasher.step` calls the cipher for every four tokens, so it suits short blocks.
+
+
+@dataclass(slots=True)
+class _WorkingCopy:
+    """The entries that one `apply` call touches, with one row for each distinct hash."""
+
+    keyed_hashes: Words
+    entries: Entries
+    stored_on_gpu: NDArray[np.bool_]  # Marks the rows that have gained a copy on the GPU.
+    inferred_keys: list[Words]  # The keys of the ancestors of each new anchor.
+    in_flight: Sequence[BlockKeys]
+    searches_left: int
 
 
 class BlockTable:
@@ -57,6 +66,7 @@ class BlockTable:
         self._slot = slot
         self._hasher = hasher
         self._holders = holders
+        self._plain_root = hasher.root(None, None)
         self._table = Table(ENTRY)
         self._apply_count = 0
         self.anchors = Anchors(slot, hasher, holders)
@@ -71,54 +81,53 @@ class BlockTable:
         return self._table.nbytes
 
     def size_for(self, block_count: int) -> None:
-        """If the table is still empty, size it so that it wastes little memory once it has `block_count` entries."""
-        if not self._table:
-            self._table = Table(ENTRY, block_count)
+        """Make the table grow so that it wastes little memory once it has `block_count` entries."""
+        self._table.expected = block_count
 
-    def apply(self, events: Sequence[BlockEvent], in_flight: Sequence[BlockKeys] = ()) -> Words:
-        """Apply events in order. The prompts `in_flight` on this endpoint are searched for unknown parents.
+    def apply(
+        self, events: PackedEvents, followed: NDArray[np.bool_], block_size: int, in_flight: Sequence[BlockKeys] = ()
+    ) -> Words:
+        """Apply the `followed` runs in order. The prompts `in_flight` here are searched for unknown parents.
 
         Returns the keys of the blocks that were stored or inferred on the GPU, even if a later event removed them.
         """
-        # List every hash that the events mention. A parent comes after the hashes of its event's own blocks.
-        hashes: list[int] = []
-        for event in events:
-            hashes += event.hashes
-            if isinstance(event, BlockStored) and event.parent is not None:
-                hashes.append(event.parent)
-        keyed_hashes, inverse = np.unique(self._hasher.keyed_hashes(hashes), return_inverse=True)
-        positions, before = self._table.read(keyed_hashes)
-        working = _WorkingCopy(keyed_hashes, before.copy())
+        runs = np.frombuffer(events.runs, RUN)
+        tokens = np.frombuffer(events.tokens, np.uint32)
+        keyed_hashes, rows = distinct(self._hasher.keyed_hashes(np.frombuffer(events.hashes, np.uint64)))
+        _, before = self._table.read(keyed_hashes)
+        entries = np.frombuffer(bytearray(before.view(np.uint8)), ENTRY)  # `copy` is slow for records.
+        stored = np.zeros(len(entries), bool)
+        working = _WorkingCopy(keyed_hashes, entries, stored, [], in_flight, _MAX_ANCHOR_SEARCHES if in_flight else 0)
         self._apply_count += 1
 
-        row_of_hash = inverse.tolist()  # The row in the working copy for each item of `hashes`.
-        cursor = 0
-        searches_left = _MAX_ANCHOR_SEARCHES if in_flight else 0
-        inferred_keys: list[Words] = []
-        for event in events:
-            rows = row_of_hash[cursor : cursor + len(event.hashes)]
-            cursor += len(rows)
-            if isinstance(event, BlockRemoved):
-                working.remove(rows, event.tier)
+        singles, parents, states = self._step_single_blocks(runs, rows, tokens, entries, block_size)
+        rounds_left = _MAX_EXTRA_ROUNDS
+        index = 0
+        row = 0
+        token = 0
+        while index < len(runs):
+            index, row, token = kernels.apply_runs(
+                runs, followed, rows, singles, parents, states, self._apply_count, entries, stored, index, row, token
+            )
+            if index == len(runs):
+                break
+            _, tier, _, blocks, has_parent, size, opaque_from = runs.item(index)
+            if rounds_left and has_parent and blocks == 1 and size == block_size:
+                # Its parent has probably just been stored, and so have those of many later runs.
+                rounds_left -= 1
+                singles, parents, states = self._step_single_blocks(runs, rows, tokens, entries, block_size)
                 continue
-            parent_row = None
-            if event.parent is not None:
-                parent_row = row_of_hash[cursor]
-                cursor += 1
-                if searches_left and _needs_anchor(event, working.copies[parent_row]):
-                    searches_left -= 1
-                    states = self.anchors.find(event, in_flight)
-                    if states is not None:
-                        inferred_keys.append(self._add_anchor(working, parent_row, states))
-            if not self._compute_states(working, event, rows, parent_row):
-                # The event can still add a copy of the blocks that are already known. The others are orphans.
-                rows = [row for row in rows if any(working.copies[row])]
-                self.orphans += len(event.hashes) - len(rows)
-            working.store(rows, event.tier, self._apply_count)
+            parent = rows.item(row) if has_parent else events.roots.get(index, (None, None))
+            row += has_parent
+            run_tokens = tokens[token : token + blocks * size]
+            self._store(working, rows[row : row + blocks], parent, run_tokens, tier, opaque_from)
+            index += 1
+            row += blocks
+            token += blocks * size
 
-        self._commit(keyed_hashes, positions, before, working.entries())
-        stored_keys = keys_of(working.states[working.stored_on_gpu])
-        return np.concatenate([stored_keys, *inferred_keys])
+        self._commit(keyed_hashes, before, entries)
+        stored_keys = keys_of(entries["state"])[stored]
+        return np.concatenate([stored_keys, *working.inferred_keys]) if working.inferred_keys else stored_keys
 
     def items(self) -> tuple[Words, Entries]:
         """Returns every keyed engine hash, and its entry."""
@@ -134,14 +143,14 @@ class BlockTable:
         """Mark every block on the GPU as stale, and forget the offloaded copies."""
         keyed_hashes, entries = self._table.items()
         copies = entries["copies"]
-        copies[:, _STALE_COLUMN] |= copies[:, Tier.GPU] > 0
-        copies[:, :_STALE_COLUMN] = 0
+        copies[:, STALE_COLUMN] |= copies[:, Tier.GPU] > 0
+        copies[:, :STALE_COLUMN] = 0
         self._overwrite(keyed_hashes, entries)
 
     def drop_stale(self) -> None:
         """Treat every stale block as evicted from the GPU."""
         keyed_hashes, entries = self._table.items()
-        entries["copies"][:, _STALE_COLUMN] = 0
+        entries["copies"][:, STALE_COLUMN] = 0
         self._overwrite(keyed_hashes, entries)
 
     def trim_gpu(self, limit: int) -> None:
@@ -150,12 +159,12 @@ class BlockTable:
         This is needed because an engine does not follow every announcement with a removal.
         """
         keyed_hashes, entries = self._table.items()
-        on_gpu = np.flatnonzero(_flags(entries) & (GPU | STALE))
-        not_stale = entries["copies"][on_gpu, _STALE_COLUMN] == 0
+        on_gpu = np.flatnonzero(entries["copies"][:, Tier.GPU] | entries["copies"][:, STALE_COLUMN])
+        not_stale = entries["copies"][on_gpu, STALE_COLUMN] == 0
         eviction_order = np.lexsort((entries["age"][on_gpu], not_stale))  # `lexsort` sorts by its last key first.
         evicted = on_gpu[eviction_order[: len(on_gpu) - limit]]
         entries = entries[evicted]
-        entries["copies"][:, [Tier.GPU, _STALE_COLUMN]] = 0
+        entries["copies"][:, [Tier.GPU, STALE_COLUMN]] = 0
         self._overwrite(keyed_hashes[evicted], entries)
 
     def trim(self, limit: int) -> None:
@@ -165,110 +174,80 @@ class BlockTable:
         oldest = np.argsort(entries["age"])[:excess]
         self._overwrite(keyed_hashes[oldest], np.zeros(len(oldest), ENTRY))
 
-    def _add_anchor(self, working: "_WorkingCopy", row: int, states: Words) -> Words:
-        """Store the block that ends the chain `states` as an anchor. Returns the keys of its ancestors."""
-        working.states[row] = states[-1]
-        working.store([row], Tier.GPU, self._apply_count)
+    def _step_single_blocks(
+        self, runs: NDArray[Any], rows: Rows, tokens: Tokens, entries: Entries, block_size: int
+    ) -> tuple[Rows, Words, Words]:
+        """Returns each run's place among the single blocks or -1, and the state before and after each such block."""
+        parents = np.empty((len(runs), 2), np.uint64)
+        if block_size > _MAX_STEPPED_BLOCK_SIZE:
+            return np.full(len(runs), -1), parents, parents
+        singles = np.empty(len(runs), np.int64)
+        blocks = np.empty(len(runs) * block_size, np.uint32)
+        count = kernels.gather_single_blocks(runs, rows, tokens, entries, block_size, singles, parents, blocks)
+        if not count:
+            return singles, parents, parents
+        return singles, parents, self._hasher.step(parents[:count], blocks.reshape(-1, block_size)[:count])
+
+    def _store(
+        self,
+        working: _WorkingCopy,
+        rows: Rows,
+        parent: int | tuple[str | None, str | None],
+        tokens: Tokens,
+        tier: int,
+        opaque_from: int,
+    ) -> None:
+        """Apply one store. `parent` is the parent's row, or the adapter and the salt at the start of a prompt."""
+        block_size = len(tokens) // len(rows)
+        if not block_size:
+            parent_state = None
+        elif isinstance(parent, tuple):
+            parent_state = self._plain_root if parent == (None, None) else self._hasher.root(*parent)
+        else:
+            if working.searches_left and tier == Tier.GPU and not working.entries["copies"][parent, Tier.GPU]:
+                # Only the blocks that depend on tokens alone can be compared with a prompt.
+                comparable = tokens if opaque_from < 0 else tokens[: opaque_from * block_size]
+                self._search_anchor(working, parent, comparable, block_size)
+            known = any(working.entries["copies"][parent].tolist())
+            parent_state = working.entries["state"][parent].tobytes() if known else None
+
+        if parent_state:
+            states = self._hasher.extend(parent_state, tokens, block_size)
+            if opaque_from >= 0:
+                # Blocks that depend on more than tokens must not match a prompt that merely has the same tokens. They
+                # get their keyed hashes as states. No prompt leads to those, but children and removals still find them.
+                states[opaque_from:] = working.keyed_hashes[rows[opaque_from:], None]
+            working.entries["state"][rows] = states
+        # Without states, the run can still add a copy of the blocks that are already known. The others are orphans.
+        only_known = int(not parent_state)
+        self.orphans += kernels.store_rows(
+            rows, tier, self._apply_count, only_known, working.entries, working.stored_on_gpu
+        )
+
+    def _search_anchor(self, working: _WorkingCopy, row: int, tokens: Tokens, block_size: int) -> None:
+        """If a prompt in flight shows which block these tokens follow, store that block in `row` as an anchor."""
+        working.searches_left -= 1
+        states = self.anchors.find(tokens, block_size, working.in_flight)
+        if states is None:
+            return
+        working.entries["state"][row] = states[-1]
+        kernels.store_rows(np.array([row]), int(Tier.GPU), self._apply_count, 0, working.entries, working.stored_on_gpu)
         ancestors = keys_of(states[:-1])
         self.anchors.add(int(working.keyed_hashes[row]), ancestors)
-        return ancestors
-
-    def _compute_states(
-        self, working: "_WorkingCopy", event: BlockStored, rows: list[int], parent_row: int | None
-    ) -> bool:
-        """Set the chain states of the event's blocks. Returns False if it has no tokens, or its parent is unknown."""
-        if not len(event.tokens):
-            return False
-        if parent_row is None:
-            parent_state = self._hasher.root(event.adapter, event.salt)
-        elif any(working.copies[parent_row]):
-            parent_state = working.states[parent_row].tobytes()
-        else:
-            return False
-        states = self._hasher.extend(parent_state, event.tokens, event.block_size)
-        if event.opaque_from is not None:
-            # Blocks that depend on more than tokens must not match a prompt that merely has the same tokens. They get
-            # their keyed hashes as states. No prompt leads to those, but children and removals still find the entries.
-            opaque_rows = rows[event.opaque_from :]
-            states[event.opaque_from :] = working.keyed_hashes[opaque_rows, None]
-        working.states[rows] = states
-        return True
+        working.inferred_keys.append(ancestors)
 
     def _overwrite(self, keyed_hashes: Words, entries: Entries) -> None:
-        positions, before = self._table.read(keyed_hashes)
-        self._commit(keyed_hashes, positions, before, entries)
+        self._commit(keyed_hashes, self._table.read(keyed_hashes)[1], entries)
 
-    def _commit(self, keyed_hashes: Words, positions: Indices, before: Entries, after: Entries) -> None:
+    def _commit(self, keyed_hashes: Words, before: Entries, after: Entries) -> None:
         """Write changed entries back, and update `Holders`, the anchors and `on_gpu`. Every change ends here."""
-        old_flags = _flags(before)
-        new_flags = _flags(after)
-        old_keys = keys_of(before["state"])
-        new_keys = keys_of(after["state"])
-
-        # For each changed entry, clear the flags of its old key and then set those of its new key. The two keys are
-        # usually the same, and then `assign` takes the later value.
-        changed = (old_flags != new_flags) | (old_keys != new_keys)
-        to_clear = changed & (old_flags != 0)
-        to_set = changed & (new_flags != 0)
-        keys = np.concatenate([old_keys[to_clear], new_keys[to_set]])
-        flags = np.concatenate([np.zeros(np.count_nonzero(to_clear), np.uint8), new_flags[to_set]])
-        self._holders.assign(keys, self._slot, _OWN_FLAGS, flags)
-
-        self._table.write(keyed_hashes, positions, after, keep=new_flags != 0)
+        keep = np.empty(len(after), bool)
+        keys = np.empty(2 * len(after), np.uint64)
+        flags = np.empty(2 * len(after), np.uint8)
+        count, growth = kernels.list_changes(before, after, keep, keys, flags)
+        self._holders.assign(keys[:count], self._slot, _OWN_FLAGS, flags[:count])
+        self._table.write(keyed_hashes, after, keep)
+        self.on_gpu += growth
         if self.anchors.ancestors:
-            off_gpu = (new_flags & GPU) == 0
+            off_gpu = after["copies"][:, Tier.GPU] == 0
             self.anchors.drop(keyed_hashes[off_gpu].tolist())
-        self.on_gpu += int(np.count_nonzero(new_flags & (GPU | STALE)))
-        self.on_gpu -= int(np.count_nonzero(old_flags & (GPU | STALE)))
-
-
-class _WorkingCopy:
-    """The entries that one `apply` call touches, with one row for each distinct hash.
-
-    The counters are held in lists, because changing single items is far quicker in a list than in a numpy array.
-    """
-
-    def __init__(self, keyed_hashes: Words, entries: Entries) -> None:
-        self.keyed_hashes = keyed_hashes
-        self._entries = entries
-        self.states: Words = entries["state"]  # This is a view, so writing to it changes the entries.
-        self.copies: list[list[int]] = entries["copies"].tolist()
-        self._ages: list[int] = entries["age"].tolist()
-        self.stored_on_gpu: list[int] = []  # The rows that have gained a copy on the GPU.
-
-    def store(self, rows: list[int], tier: int, age: int) -> None:
-        for row in rows:
-            copies = self.copies[row]
-            if copies[tier] < _MAX_COPIES:
-                copies[tier] += 1
-            self._ages[row] = age
-        if tier == Tier.GPU:
-            self.stored_on_gpu += rows
-            for row in rows:
-                self.copies[row][_STALE_COLUMN] = 0
-
-    def remove(self, rows: list[int], tier: int) -> None:
-        for row in rows:
-            copies = self.copies[row]
-            if copies[tier]:
-                copies[tier] -= 1
-                # If a copy is left, the engine may just have announced one block twice. So it is trimmed first.
-                self._ages[row] = 0
-            elif tier == Tier.GPU:
-                copies[_STALE_COLUMN] = 0
-
-    def entries(self) -> Entries:
-        """Returns the entries with all changes applied."""
-        self._entries["copies"] = self.copies
-        self._entries["age"] = self._ages
-        return self._entries
-
-
-def _needs_anchor(event: BlockStored, parent_copies: list[int]) -> bool:
-    """Whether the event stores tokens on the GPU under a parent that is not known to be there."""
-    return event.tier == Tier.GPU and len(event.tokens) > 0 and not parent_copies[Tier.GPU]
-
-
-def _flags(entries: Entries) -> NDArray[np.uint8]:
-    """The byte of `Holders` flags for each entry. It is zero for an entry that has no copy and is not stale."""
-    return np.asarray((entries["copies"] > 0).view(np.uint8) @ _COLUMN_FLAGS)

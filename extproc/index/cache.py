@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from extproc.index.blocks import ENTRY, BlockTable
-from extproc.index.events import AllBlocksCleared, BlockEvent, BlockStored, Event, EventsLost, Tier
+from extproc.index import kernels
+from extproc.index.blocks import BlockTable
+from extproc.index.events import RUN, AllBlocksCleared, Event, EventsLost, PackedEvents, pack
 from extproc.index.history import History
 from extproc.index.holders import RESIDENT, Holders
+from extproc.index.kernels import ENTRY, NO_GROUP
 from extproc.index.keys import BlockHasher
 from extproc.index.snapshot import Position, Snapshot
 from extproc.types import BlockKeys, Clock, Words, keys_of
@@ -40,7 +42,7 @@ class EndpointCache:
         self.block_size = _DEFAULT_BLOCK_SIZE
         self.adapters: set[bytes] = set()  # The chain roots of the LoRA adapters that events have named.
         self._capacity_tokens: int | None = None
-        self._group: int | None = None  # The KV-cache group whose events are followed.
+        self._group = NO_GROUP  # The KV-cache group whose events are followed.
         self._stale_since: float | None = None  # The last time at which blocks may have become stale.
 
     def __len__(self) -> int:
@@ -51,7 +53,7 @@ class EndpointCache:
         if self._capacity_tokens != block_size * blocks:
             self._capacity_tokens = block_size * blocks
             self.blocks.size_for(blocks)
-        if self._group is None:
+        if self._group == NO_GROUP:
             self.block_size = block_size
 
     def apply(self, events: Iterable[Event], in_flight: Sequence[BlockKeys] = ()) -> Words:
@@ -59,24 +61,16 @@ class EndpointCache:
 
         `in_flight` has the prompts that were routed to this endpoint and that events have not yet confirmed.
         """
-        stored_keys: list[Words] = []
-        # Consecutive block events are collected, because they are quicker to apply together.
-        pending: list[BlockEvent] = []
-        for event in events:
+        stored_keys = [np.empty(0, np.uint64)]
+        for event in pack(events):
             if isinstance(event, AllBlocksCleared):
-                stored_keys.append(self._flush(pending, in_flight))
                 self.trim(0)
-                self._group = None
+                self._group = NO_GROUP
             elif isinstance(event, EventsLost):
-                stored_keys.append(self._flush(pending, in_flight))
                 self.blocks.mark_stale()
                 self._stale_since = self._clock()
-            elif event.hashes:
-                if isinstance(event, BlockStored) and event.tier == Tier.GPU and len(event.tokens):
-                    self._learn_from(event)
-                if self._group in (None, event.group):
-                    pending.append(event)
-        stored_keys.append(self._flush(pending, in_flight))
+            elif event.runs:
+                stored_keys.append(self._apply_packed(event, in_flight))
         return np.concatenate(stored_keys)
 
     def remember(self, prompts: Sequence[Words]) -> None:
@@ -97,7 +91,7 @@ class EndpointCache:
             position=position,
             taken_at=unix_time,
             block_size=self.block_size,
-            group=self._group,
+            group=None if self._group == NO_GROUP else self._group,
             adapters=list(self.adapters),
             names=keyed_hashes.tobytes(),
             entries=entries.tobytes(),
@@ -113,7 +107,7 @@ class EndpointCache:
         for keyed_hash, ancestors in snapshot.anchors:
             self.blocks.anchors.add(keyed_hash, np.frombuffer(ancestors, np.uint64))
         self.block_size = snapshot.block_size
-        self._group = snapshot.group
+        self._group = NO_GROUP if snapshot.group is None else snapshot.group
         self.adapters = set(snapshot.adapters)
         self._stale_since = self._clock()  # The snapshot may hold stale blocks, and does not say how old they are.
         self.history.trim(0)
@@ -149,25 +143,19 @@ class EndpointCache:
         self.blocks.trim(int(len(self.blocks) * share))
         self.history.trim(int(len(self.history) * share))
 
-    def _learn_from(self, event: BlockStored) -> None:
-        """Learn the cache group, the block size and the adapter from an event that stores tokens on the GPU."""
+    def _apply_packed(self, events: PackedEvents, in_flight: Sequence[BlockKeys]) -> Words:
         # A hybrid model reports each block once for every cache group, so only the first group seen is followed. It is
         # a dense group, because `decode` drops what sparse groups store.
-        if self._group is None:
-            self._group = event.group
-            self.block_size = event.block_size
-        # SGLang announces a partly filled page with a smaller block size. No prompt can hit it, so the largest counts.
-        if event.group == self._group:
-            self.block_size = max(self.block_size, event.block_size)
-        if event.adapter and event.parent is None and len(self.adapters) < _MAX_ADAPTERS:
-            self.adapters.add(self._hasher.root(event.adapter, None))
-
-    def _flush(self, pending: list[BlockEvent], in_flight: Sequence[BlockKeys]) -> Words:
-        """Apply the pending events and empty the list. Returns the keys of the blocks that were stored on the GPU."""
-        if not pending:
+        runs = np.frombuffer(events.runs, RUN)
+        followed = np.empty(len(runs), bool)
+        self._group, self.block_size = kernels.follow_group(runs, self._group, self.block_size, followed)
+        if not np.count_nonzero(followed):
             return np.empty(0, np.uint64)
-        stored_keys = self.blocks.apply(pending, in_flight)
-        pending.clear()
+        for adapter, _ in events.roots.values():
+            if adapter and len(self.adapters) < _MAX_ADAPTERS:
+                self.adapters.add(self._hasher.root(adapter, None))
+
+        stored_keys = self.blocks.apply(events, followed, self.block_size, in_flight)
         self.history.forget(stored_keys)
         if self._capacity_tokens:
             limit = self._capacity_tokens // self.block_size

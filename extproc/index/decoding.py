@@ -4,9 +4,9 @@ A batch is an array that starts with a timestamp and a list of events. Engines s
 array that starts with its type, and they add fields from one release to the next. One pool can mix releases, so every
 event is read on its own, and unknown fields and event types are ignored.
 
-The module has three sections, after `decode` itself:
+`packing` has a quicker way for the usual messages, which `decode` tries first. This module then has three sections:
 
-1. Reading one event. All knowledge of vLLM's and SGLang's formats is here.
+1. Reading one event. This covers every form that vLLM and SGLang send.
 2. Resizing events. Many small events are merged and very long ones are split, to suit the event loop.
 3. Unpacking msgpack in bounded steps, so that a huge message cannot stall the process.
 """
@@ -29,8 +29,8 @@ from extproc.index.events import (
     BlockRemoved,
     BlockStored,
     EventsLost,
-    Tier,
 )
+from extproc.index.packing import DENSE_KINDS, decode_usual, read_hashes, read_tier
 from extproc.types import Tokens
 
 # A payload of up to this size is quick to decode, whatever it holds.
@@ -53,6 +53,10 @@ class _TooLargeError(Exception):
 
 def decode(payload: bytes) -> Batch:
     """Decode one batch. This never raises: undecodable events are counted in `errors`, and the others are kept."""
+    return decode_usual(payload) or decode_any(payload)
+
+
+def decode_any(payload: bytes) -> Batch:
     try:
         if len(payload) > MAX_BATCH_BYTES:
             raise _TooLargeError
@@ -109,13 +113,7 @@ _STORED_FIELDS = (
     "kv_cache_spec_sliding_window",
 )
 _REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
-# A dense cache group keeps every block of a prompt. Sliding-window and state-space groups are sparse: they skip blocks,
-# so their events say nothing about a whole prefix.
-_DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
-_LOW_64_BITS = 2**64 - 1
-# These two attributes are needed for every block, and a module global is quicker to look up.
-_int_from_bytes = int.from_bytes
-_GPU = Tier.GPU
+_MAX_GROUP = 2**31 - 1
 
 
 def _read_event(item: Any) -> BlockEvent | AllBlocksCleared | None:
@@ -127,7 +125,7 @@ def _read_event(item: Any) -> BlockEvent | AllBlocksCleared | None:
     match item["type"]:
         case "BlockRemoved":
             hashes = _read_hashes(item["block_hashes"])
-            return BlockRemoved(hashes, _read_tier(item.get("medium")), int(item.get("group_idx") or 0))
+            return BlockRemoved(hashes, read_tier(item.get("medium")), _read_group(item))
         case "BlockStored":
             return _read_stored(item)
         case "AllBlocksCleared":
@@ -137,7 +135,7 @@ def _read_event(item: Any) -> BlockEvent | AllBlocksCleared | None:
 
 def _read_stored(item: dict[str, Any]) -> BlockStored | None:
     hashes = _read_hashes(item["block_hashes"])
-    if not hashes or item.get("kv_cache_spec_kind") not in _DENSE_KINDS:
+    if not hashes or item.get("kv_cache_spec_kind") not in DENSE_KINDS:
         return None
     tokens = _read_tokens(item.get("token_ids") or ())
     block_size = int(item.get("block_size") or 0)
@@ -147,9 +145,8 @@ def _read_stored(item: dict[str, Any]) -> BlockStored | None:
         raise ValueError("the tokens do not fill the blocks")
     parent_hash = item.get("parent_block_hash")
     parent = None if parent_hash is None else _read_hashes([parent_hash])[0]
-    tier = _read_tier(item.get("medium"))
-    group = int(item.get("group_idx") or 0)
-    event = BlockStored(hashes, parent, tokens, block_size, tier, group)
+    tier = read_tier(item.get("medium"))
+    event = BlockStored(hashes, parent, tokens, block_size, tier, _read_group(item))
 
     lora_name = item.get("lora_name")
     if lora_name:
@@ -186,24 +183,21 @@ def _read_extra_keys(event: BlockStored, extra_keys: Any, has_lora_name: bool) -
         if others and position == 0 and event.parent is None and isinstance(others[-1], str):
             event.salt = others.pop()
         if others:
-            event.opaque_from = position
+            event.opaque_from = min(position, len(event.hashes))
             return
 
 
 def _read_hashes(values: Any) -> list[int]:
-    """Engines send a hash as bytes, or as a signed or unsigned integer. The index keeps its low 64 bits."""
     if not isinstance(values, list):
         raise TypeError("the hashes are not a list")
-    return [_int_from_bytes(value[-8:]) if isinstance(value, bytes) else value & _LOW_64_BITS for value in values]
+    return read_hashes(values)
 
 
-def _read_tier(medium: str | None) -> Tier:
-    if medium == "GPU" or medium is None:
-        return _GPU
-    medium = medium.upper()
-    if medium == "GPU":
-        return _GPU
-    return Tier.CPU if medium.startswith("CPU") else Tier.STORAGE
+def _read_group(item: dict[str, Any]) -> int:
+    group = int(item.get("group_idx") or 0)
+    if not 0 <= group <= _MAX_GROUP:
+        raise ValueError("the cache group is out of range")
+    return group
 
 
 # Section 2: resizing events.

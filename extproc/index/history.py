@@ -38,11 +38,10 @@ class History:
 
     def merge(self, keys: Words, used_at: Floats) -> None:
         """Add distinct keys with their times of last use. A key that is already known keeps the later time."""
-        positions, known_used_at = self._table.read(keys)
-        is_new = positions < 0
-        used_at = np.where(is_new, used_at, np.maximum(used_at, known_used_at))
-        self._table.write(keys, positions, used_at, keep=np.ones(len(keys), bool))
-        self._holders.assign(keys[is_new], self._slot, HISTORY, HISTORY)
+        known, known_used_at = self._table.read(keys)
+        used_at = np.where(known, np.maximum(used_at, known_used_at), used_at)
+        self._table.write(keys, used_at, keep=np.ones(len(keys), bool))
+        self._holders.assign(keys[~known], self._slot, HISTORY, HISTORY)
         self._oldest = used_at.min(initial=self._oldest)
 
     def items(self) -> tuple[Words, Floats]:
@@ -52,10 +51,10 @@ class History:
     def forget(self, keys: Words) -> None:
         if not self._table:
             return
-        keys = np.unique(keys)
-        positions, used_at = self._table.read(keys)
-        self._table.write(keys, positions, used_at, keep=np.zeros(len(keys), bool))
-        self._holders.assign(keys[positions >= 0], self._slot, HISTORY, 0)
+        known, used_at = self._table.read(keys)
+        if known.any():
+            self._table.write(keys, used_at, keep=np.zeros(len(keys), bool))
+            self._holders.assign(keys[known], self._slot, HISTORY, 0)
 
     def trim(self, limit: int) -> None:
         """Keep only the `limit` most recently used keys."""

@@ -3,17 +3,19 @@
 A key maps to a row, which has one byte of flags for each endpoint slot. Equal rows are stored once, and the table holds
 only the row's number. Consecutive blocks of a prompt are usually held by the same endpoints, so a prompt has only a few
 distinct rows. A lookup works on those, and costs about the same for a thousand endpoints as for eight.
-"""
 
-from itertools import pairwise
+A row is found by its digest, which is the XOR of a 64-bit hash of each endpoint's flags. So changing one endpoint's
+flags gives the new row's digest without reading the other endpoints'.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from extproc.index import kernels
 from extproc.index.table import Table
 from extproc.types import Floats, Words
 
-# `BlockTable` writes these four flags.
+# `BlockTable` writes these four flags. Each is the bit for one column of the copies in `kernels.ENTRY`.
 GPU = 1  # Events report the block on the GPU.
 CPU = 2  # Events report the block offloaded to CPU memory.
 STORAGE = 4  # Events report the block offloaded to any other medium.
@@ -24,6 +26,9 @@ HISTORY = 16  # A prompt with the block was routed to the endpoint, and no event
 INFERRED = 32  # The block must be on the GPU, because it is an ancestor of a block that events report there.
 
 RESIDENT = GPU | INFERRED
+
+_INITIAL_ROWS = 16
+_SLOT_STEP = 16  # Rows are widened by this many slots at a time.
 
 # The share of a block's prefill that each flag is expected to save. An offloaded block must first be copied back.
 _SAVED_SHARE = {RESIDENT: 1.0, STALE: 1.0, HISTORY: 1.0, CPU: 0.8, STORAGE: 0.3}
@@ -47,16 +52,15 @@ class Holders:
 
     def __init__(self) -> None:
         self._table = Table(np.uint32)  # Maps a block key to a row number.
-        # Row 0 is empty, and is what an absent key reads as. Rows have no trailing zeros, so that they stay valid when
-        # the pool grows.
-        self._rows = [b""]
-        self._row_numbers = {b"": 0}
-        self._key_counts = [0]  # How many keys use each row.
-        self._free_numbers: list[int] = []
+        self._rows = np.zeros((1, _SLOT_STEP), np.uint8)  # Row 0 is empty, and is what an absent key reads as.
+        self._row_digests = np.zeros(1, np.uint64)
+        self._row_uses = np.zeros(1, np.int64)  # How many keys use each row. A row that none uses is free.
+        self._by_digest = Table(np.uint32)  # Maps a row's digest to its number.
+        self._spare_rows = 0
 
     @property
     def nbytes(self) -> int:
-        return self._table.nbytes + sum(map(len, self._rows))
+        return self._table.nbytes + self._rows.nbytes + self._by_digest.nbytes
 
     def depths(self, keys: Words, width: int) -> Floats:
         """How many of a prompt's leading blocks each endpoint holds. Returns two rows, with `width` slots in each.
@@ -64,74 +68,54 @@ class Holders:
         The first row counts the blocks that are known to be on the GPU. The second is the expected saving: it also
         counts stale blocks and history, and offloaded blocks at a discount.
         """
-        numbers = self._table.read(keys)[1]
-        if not len(numbers) or not numbers[0]:
-            return np.zeros((2, width))
-        # Split the prompt into spans of consecutive blocks that have the same row.
-        span_ends = (numbers[1:] != numbers[:-1]).nonzero()[0].tolist()
-        span_ends.append(len(numbers) - 1)
-        span_lengths = [end - previous_end for previous_end, end in pairwise([-1, *span_ends])]
-        rows = b"".join([self._rows[numbers.item(end)].ljust(width, b"\0") for end in span_ends])
-        flags = np.frombuffer(rows, np.uint8).reshape(-1, width)
-        credit = _CREDIT.take(flags, axis=1)  # The axes are result row, span and slot.
-        # An engine reuses only an unbroken prefix, so nothing counts after the first span that an endpoint lacks.
-        credit *= np.logical_and.accumulate(credit > 0, axis=1)
-        return np.asarray(span_lengths @ credit)
+        depths = np.zeros((3, width))
+        kernels.sum_depths(self._table.keys, self._table.words, self._rows, _CREDIT, keys, depths)
+        return depths[:2]
 
     def flags(self, keys: Words, slot: int) -> NDArray[np.uint8]:
         """One endpoint's flags for each key."""
-        numbers, inverse = np.unique(self._table.read(keys)[1], return_inverse=True)
-        flags = b"".join([self._rows[number][slot : slot + 1] or b"\0" for number in numbers.tolist()])
-        return np.frombuffer(flags, np.uint8)[inverse]
+        self._widen(slot)
+        return np.asarray(self._rows[self._table.read(keys)[1], slot])
 
     def assign(self, keys: Words, slot: int, mask: int, flags: NDArray[np.uint8] | int) -> None:
         """Replace the `mask` bits of one endpoint's flags for each key. If a key is repeated, its last value wins."""
-        if not len(keys):
-            return
-        keys, last_occurrence = np.unique(keys[::-1], return_index=True)
-        new_flags = flags if isinstance(flags, int) else flags[::-1][last_occurrence]
-        positions, old_numbers = self._table.read(keys)
+        if isinstance(flags, int):
+            flags = np.full(len(keys), flags, np.uint8)
+        self._widen(slot)
+        self._table.reserve(int(np.count_nonzero(flags)))
+        while True:
+            done, growth, spare_rows = kernels.assign_flags(
+                self._table.keys,
+                self._table.words,
+                self._rows,
+                self._row_digests,
+                self._row_uses,
+                self._by_digest.keys,
+                self._by_digest.words,
+                self._spare_rows,
+                keys,
+                slot,
+                mask,
+                flags,
+            )
+            self._table.size += growth
+            self._by_digest.size += self._spare_rows - spare_rows
+            self._spare_rows = spare_rows
+            if done == len(keys):
+                return
+            keys = keys[done:]
+            flags = flags[done:]
+            self._add_rows()
 
-        # Many keys get the same edit, so each distinct edit is made once. An edit is packed into one integer, with the
-        # old row number above the low byte and the new flags in it.
-        packed = (old_numbers.astype(np.int64) << 8) | new_flags
-        distinct, inverse, counts = np.unique(packed, return_inverse=True, return_counts=True)
-        edits = list(zip(distinct.tolist(), counts.tolist(), strict=True))
-        edited_numbers = []
-        for edit, count in edits:
-            row = self._edited_row(edit >> 8, slot, mask, edit & 255)
-            edited_numbers.append(self._acquire_row(row, count))
-        # Old rows are released last, so that none is freed while another edit still has to read it.
-        for edit, count in edits:
-            self._release_row(edit >> 8, count)
+    def _widen(self, slot: int) -> None:
+        if slot >= self._rows.shape[1]:
+            width = (slot // _SLOT_STEP + 1) * _SLOT_STEP
+            self._rows = np.pad(self._rows, ((0, 0), (0, width - self._rows.shape[1])))
 
-        new_numbers = np.array(edited_numbers, np.uint32)[inverse]
-        self._table.write(keys, positions, new_numbers, keep=new_numbers != 0)
-
-    def _edited_row(self, number: int, slot: int, mask: int, flags: int) -> bytes:
-        row = bytearray(self._rows[number].ljust(slot + 1, b"\0"))
-        row[slot] = (row[slot] & ~mask) | flags
-        return bytes(row.rstrip(b"\0"))
-
-    def _acquire_row(self, row: bytes, key_count: int) -> int:
-        """Record that more keys use a row, which is added if it is new. Returns its number."""
-        number = self._row_numbers.get(row)
-        if number is None:
-            if self._free_numbers:
-                number = self._free_numbers.pop()
-                self._rows[number] = row
-            else:
-                number = len(self._rows)
-                self._rows.append(row)
-                self._key_counts.append(0)
-            self._row_numbers[row] = number
-        self._key_counts[number] += key_count
-        return number
-
-    def _release_row(self, number: int, key_count: int) -> None:
-        """Record that fewer keys use a row, and free it if none is left. Row 0 is never freed."""
-        self._key_counts[number] -= key_count
-        if number and not self._key_counts[number]:
-            del self._row_numbers[self._rows[number]]
-            self._rows[number] = b""
-            self._free_numbers.append(number)
+    def _add_rows(self) -> None:
+        count = max(len(self._rows) // 2, _INITIAL_ROWS)
+        self._rows = np.pad(self._rows, ((0, count), (0, 0)))
+        self._row_digests = np.pad(self._row_digests, (0, count))
+        self._row_uses = np.pad(self._row_uses, (0, count))
+        self._spare_rows += count * 7 // 8  # Some rows always stay free, so that the search for one is short.
+        self._by_digest.reserve(count)

@@ -17,7 +17,6 @@ Redis, so every replica and every release must derive them in exactly this way.
 
 import hmac
 import json
-from collections.abc import Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -67,17 +66,18 @@ class BlockHasher:
         # A block's state is the last 16 bytes of its ciphertext.
         return np.frombuffer(ciphertext, np.uint64).reshape(block_count, -1)[:, -2:].copy()
 
-    def step(self, states: Words, block: Tokens) -> Words:
-        """Extend each of many states by the same block of tokens."""
-        for plaintext in _padded(block, len(block)).view(np.uint64).reshape(-1, 2):
+    def step(self, states: Words, blocks: Tokens) -> Words:
+        """Extend each of many states by one block. `blocks` has a row of tokens for each state, or one for them all."""
+        words = _padded(blocks.ravel(), blocks.shape[1]).view(np.uint64)
+        for plaintext in words.reshape(len(blocks), -1, 2).swapaxes(0, 1):
             ciphertext = self._step_cipher.update((states ^ plaintext).tobytes())
             states = np.frombuffer(ciphertext, np.uint64).reshape(-1, 2)
         return states
 
-    def keyed_hashes(self, engine_hashes: Sequence[int]) -> Words:
+    def keyed_hashes(self, engine_hashes: Words) -> Words:
         """Encrypt engine hashes, so that they can be stored. Anyone could check a guessed prompt against a raw one."""
         plaintext = np.zeros((len(engine_hashes), 2), np.uint64)
-        plaintext[:, 0] = np.array(engine_hashes, np.uint64)
+        plaintext[:, 0] = engine_hashes
         ciphertext = self._hash_cipher.update(plaintext.tobytes())
         # The low bit is set because zero marks an empty position in a `Table`.
         return np.frombuffer(ciphertext, np.uint64)[::2] | np.uint64(1)

@@ -1,32 +1,38 @@
 """The index of the whole pool: it makes a prompt's block keys, and finds how many of them each endpoint holds."""
 
 import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from extproc.index.cache import EndpointCache
-from extproc.index.holders import Holders
 from extproc.index.keys import BlockHasher
 from extproc.types import BlockKeys, Clock, Endpoint, Overlap, Prompt, RequestKeys
 
-BYTES_PER_ENTRY = 100  # An entry takes this much in both tables together when they have just grown and are emptiest.
+if TYPE_CHECKING:
+    from extproc.index.cache import EndpointCache
+
+BYTES_PER_ENTRY = 100  # An entry takes up to 80 bytes in both tables together, and a growing table needs a copy.
 
 
 class Index:
     """Holds an `EndpointCache` for each endpoint, and the one table of holders that they all keep up to date."""
 
     def __init__(self, secret: bytes, clock: Clock, max_bytes: int = 2**30) -> None:
+        # The tables need numba, which is slow to import and large. Workers import this module and never build an index.
+        from extproc.index.cache import EndpointCache
+        from extproc.index.holders import Holders
+
         self._hasher = BlockHasher(secret)
         self._unsalted_root = functools.lru_cache(64)(self._hasher.root)
         self._holders = Holders()
-        self._clock = clock
+        self._new_cache = functools.partial(EndpointCache, hasher=self._hasher, holders=self._holders, clock=clock)
         self._max_entries = max_bytes // BYTES_PER_ENTRY
         self._caches: dict[Endpoint, EndpointCache] = {}
         self._block_sizes = np.zeros(0, np.intp)  # This is indexed by slot, and a free slot has 0.
         self._distinct_sizes: set[int] = set()
         self.dropped = 0  # The number of entries evicted to stay within `max_bytes`.
 
-    def __getitem__(self, endpoint: Endpoint) -> EndpointCache:
+    def __getitem__(self, endpoint: Endpoint) -> "EndpointCache":
         return self._caches[endpoint]
 
     @property
@@ -34,7 +40,7 @@ class Index:
         return self._holders.nbytes + sum(cache.blocks.nbytes + cache.history.nbytes for cache in self._caches.values())
 
     def add(self, endpoint: Endpoint) -> None:
-        self._caches[endpoint] = EndpointCache(endpoint.slot, self._hasher, self._holders, self._clock)
+        self._caches[endpoint] = self._new_cache(endpoint.slot)
         self._block_sizes = np.pad(self._block_sizes, (0, max(endpoint.slot + 1 - len(self._block_sizes), 0)))
         self.changed(endpoint)
 

@@ -47,7 +47,7 @@ class Snapshot(msgspec.Struct):
     # The chain root of each LoRA adapter that events have named.
     adapters: list[bytes]
     # The block table. `names` has the keyed engine hash of each block (uint64), and `entries` has the matching
-    # `extproc.index.blocks.ENTRY` records in the same order.
+    # `extproc.index.kernels.ENTRY` records in the same order.
     names: bytes
     entries: bytes
     # The routing history. `history_keys` has block keys (uint64), and `history_ages` has the seconds from each one's
@@ -58,3 +58,9 @@ class Snapshot(msgspec.Struct):
     anchors: list[tuple[int, bytes]] = []
     # The keyed digests of the sessions that are pinned to this endpoint. The caller fills these in, not the index.
     sessions: list[int] = []
+
+    @property
+    def nbytes(self) -> int:
+        """About the size that it has in Redis."""
+        arrays = [self.names, self.entries, self.history_keys, self.history_ages, *(keys for _, keys in self.anchors)]
+        return sum(map(len, arrays)) + 8 * len(self.sessions)

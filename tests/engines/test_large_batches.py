@@ -144,4 +144,4 @@ def test_a_restart_in_the_middle_of_a_batch_drops_its_rest():
     order.restart()
     order.add_live(0, decode(payload(removed([1]))))
     (cleared, removal), batches = order.release(STEP_BLOCKS)
-    assert (type(cleared), removal.hashes, batches) == (AllBlocksCleared, [1], 1)
+    assert (type(cleared), removal.hashes, batches) == (AllBlocksCleared, (1).to_bytes(8, "little"), 1)
