@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import math
 import secrets
 import signal
 import time
@@ -25,6 +26,7 @@ from extproc.discovery.static import StaticPool
 from extproc.engines.client import EngineClient
 from extproc.engines.event_recorder import EventRecorder
 from extproc.engines.manager import EngineManager
+from extproc.engines.open_files import open_files_problem, raise_open_files_limit
 from extproc.engines.ports import EventPorts
 from extproc.engines.recorder import EngineRecorder
 from extproc.gateway import tls
@@ -95,6 +97,7 @@ class App:
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
+        raise_open_files_limit()
         try:
             self._traces = Traces() if self.settings.tracing else None
             if self._traces:
@@ -191,7 +194,7 @@ class App:
         parts = self.parts
         count = 0 if self._dry_run else worker_count(settings)
         if not count:
-            manager = EngineManager(parts.pool, self._client, self._events, self._recorder, self.metrics)
+            manager = EngineManager(parts.pool, self._client, self._events, self._recorder, self.metrics, self.checks)
             self._stack.callback(manager.close)
             self._events.readers = manager
             self.gateway = Gateway(settings, parts.picker, self.metrics, self.checks, self._traces)
@@ -225,6 +228,9 @@ class App:
             self._start_replication()
             static = StaticPool(settings, self.checks, self._set_endpoints)
             await static.start()
+            endpoints_in_a_process = math.ceil(len(self.parts.pool) / max(worker_count(settings), 1))
+            if problem := open_files_problem(endpoints_in_a_process):
+                raise SettingsError(problem)
             self._discovery_tried.set()
             self._keep_running(static.run, "discovery")
             return

@@ -5,6 +5,8 @@
 - `sequencer`: puts event batches in order, and notices gaps and restarts.
 - `recovery`: fills a gap from the engine's replay buffer or from another replica's snapshot.
 - `sockets`: the ZeroMQ subscription and the replay request.
+- `budget`: limits the bytes of events that wait to be applied.
+- `open_files`: raises the limit on open files, and says how many a pool needs.
 - `ports`: decides which ports an engine's events are read from.
 - `scraper`: polls one engine's /metrics and /v1/models.
 - `gauges` and `info`: parse those answers.

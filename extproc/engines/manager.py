@@ -5,11 +5,14 @@ from collections.abc import Sized
 from dataclasses import dataclass
 
 from extproc.engines import sockets
+from extproc.engines.budget import EventBudget
 from extproc.engines.client import EngineClient
+from extproc.engines.open_files import open_files_problem
 from extproc.engines.ports import EventSource
 from extproc.engines.scraper import Scraper
 from extproc.engines.sinks import EventSink, Progress, ScrapeSink
 from extproc.engines.subscriber import Subscriber
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import keep_running
 from extproc.types import Endpoint
@@ -25,37 +28,67 @@ class EngineManager:
     """Runs a `Subscriber` and a `Scraper` for each endpoint. They share one ZeroMQ context and one HTTP client.
 
     `pool` is the whole pool, of which a worker reads only a share. Its size sets the pace of the reading.
+
+    An endpoint for which there are not enough open files waits until another leaves. Meanwhile it still gets requests,
+    and is routed by history.
     """
 
     def __init__(
-        self, pool: Sized, client: EngineClient, events: EventSink, scrapes: ScrapeSink, metrics: Metrics
+        self,
+        pool: Sized,
+        client: EngineClient,
+        events: EventSink,
+        scrapes: ScrapeSink,
+        metrics: Metrics,
+        checks: Checks,
     ) -> None:
         self._pool = pool
         self._client = client
         self._events = events
         self._scrapes = scrapes
         self._metrics = metrics
+        self._checks = checks
         self._context = sockets.new_context()
         self._connections: dict[Endpoint, _Connection] = {}
+        self._budget = EventBudget(pool, self._connections)
+        self._waiting: dict[Endpoint, tuple[EventSource | None, Progress]] = {}
 
     def add(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
-        subscriber = Subscriber(endpoint, progress, self._pool, self._events, self._context, self._metrics)
-        scraper = Scraper(endpoint, self._client, self._scrapes, self._events, subscriber)
+        self._waiting[endpoint] = (source, progress)
+        self._connect_waiting()
+
+    def remove(self, endpoint: Endpoint) -> None:
+        self._waiting.pop(endpoint, None)
+        self._checks.report("open-files", None, endpoint.address)
+        if connection := self._connections.pop(endpoint, None):
+            for task in connection.tasks:
+                task.cancel()
+            connection.subscriber.close()
+        self._connect_waiting()
+
+    def request_snapshot(self, endpoint: Endpoint) -> None:
+        if connection := self._connections.get(endpoint):
+            connection.subscriber.request_snapshot()
+
+    def close(self) -> None:
+        self._waiting.clear()
+        for endpoint in list(self._connections):
+            self.remove(endpoint)
+        self._context.destroy(0)
+
+    def _connect_waiting(self) -> None:
+        while self._waiting and not open_files_problem(len(self._connections) + 1):
+            endpoint = next(iter(self._waiting))
+            self._connect(endpoint, *self._waiting.pop(endpoint))
+            self._checks.report("open-files", None, endpoint.address)
+        problem = open_files_problem(len(self._connections) + len(self._waiting))
+        for endpoint in self._waiting:
+            self._checks.report("open-files", f"Its events and metrics are not read. {problem}", endpoint.address)
+
+    def _connect(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
+        subscriber = Subscriber(endpoint, progress, self._budget, self._events, self._context, self._metrics)
+        scraper = Scraper(endpoint, self._pool, self._client, self._scrapes, self._events, subscriber)
         if source:
             subscriber.listen(source)
         tasks = [keep_running(lambda: subscriber.run(scraper.scrape), "events"), keep_running(scraper.run, "scrape")]
         self._connections[endpoint] = _Connection(subscriber, tasks)
-
-    def remove(self, endpoint: Endpoint) -> None:
-        connection = self._connections.pop(endpoint)
-        for task in connection.tasks:
-            task.cancel()
-        connection.subscriber.close()
-
-    def request_snapshot(self, endpoint: Endpoint) -> None:
-        self._connections[endpoint].subscriber.request_snapshot()
-
-    def close(self) -> None:
-        for endpoint in list(self._connections):
-            self.remove(endpoint)
-        self._context.destroy(0)

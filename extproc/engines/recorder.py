@@ -7,6 +7,7 @@ from extproc.engines.gauges import Gauges
 from extproc.load.caches import CacheView
 from extproc.load.capacity import Capacity
 from extproc.load.outliers import OutlierDetector
+from extproc.load.pace import scrape_seconds
 from extproc.load.tracker import LoadTracker
 from extproc.scheduling.cost import LoadedAdapters
 from extproc.scheduling.pool import Pool
@@ -15,7 +16,7 @@ from extproc.telemetry.metrics import Metrics, RecentRatio
 from extproc.types import Endpoint, EngineInfo
 
 _SCRAPES_IN_HIT_RATE = 30
-_SCRAPES_UNTIL_FROZEN = 10
+_SECONDS_UNTIL_FROZEN = 10
 
 
 @dataclass(slots=True)
@@ -23,7 +24,7 @@ class _PastScrapes:
     last: Gauges = field(default_factory=Gauges)
     hit_rate: RecentRatio = field(default_factory=lambda: RecentRatio(_SCRAPES_IN_HIT_RATE))
     refused: bool = False  # Whether the engine has refused a connection since it last answered.
-    unchanged: int = 0  # The number of equal readings in a row, with no request of ours on the engine.
+    unchanged_seconds: float = 0  # How long its readings have been equal, with no request of ours on the engine.
 
 
 class EngineRecorder:
@@ -94,13 +95,14 @@ class EngineRecorder:
 
     def _record_load(self, endpoint: Endpoint, gauges: Gauges, past: _PastScrapes) -> None:
         unchanged = gauges == past.last and not self._tracker[endpoint].peak_requests
-        past.unchanged = past.unchanged + 1 if unchanged else 0
-        if past.unchanged >= _SCRAPES_UNTIL_FROZEN:
+        period = scrape_seconds(len(self._pool))
+        past.unchanged_seconds = past.unchanged_seconds + period if unchanged else 0
+        if past.unchanged_seconds >= _SECONDS_UNTIL_FROZEN:
             # vLLM's gauges can freeze when every request is cancelled, and only a new request refreshes them. An
             # engine that looks busy would never get one, so it is taken to be idle.
             self._capacity.observe(endpoint, 0, 0, None)
         elif gauges.running is not None or gauges.waiting is not None:
-            self._capacity.observe(endpoint, gauges.running or 0, gauges.waiting or 0, gauges.usage)
+            self._capacity.observe(endpoint, gauges.running or 0, gauges.waiting or 0, gauges.usage, period)
 
     def _record_hits(self, endpoint: Endpoint, gauges: Gauges, past: _PastScrapes) -> None:
         before = past.last

@@ -1,14 +1,16 @@
-"""Polls one engine over HTTP: its /metrics every second, and its models and event ports about every ten."""
+"""Polls one engine over HTTP: its /metrics at the pool's pace, and its models and event ports at a tenth of that."""
 
 import asyncio
+import random
+from collections.abc import Sized
 
 from extproc.engines import gauges, info
 from extproc.engines.client import EngineClient
 from extproc.engines.sinks import EventSink, ScrapeSink
 from extproc.engines.subscriber import Subscriber
+from extproc.load.pace import scrape_seconds
 from extproc.types import Endpoint, EngineError
 
-_SCRAPE_SECONDS = 1.0
 _SCRAPES_BETWEEN_INFO = 10
 _LARGE_PAGE_BYTES = 2**18  # Parsing a larger page could hold up the event loop, so it is done in a thread.
 
@@ -17,16 +19,31 @@ class Scraper:
     """Passes each answer to the sink, and tells the engine's subscriber where to listen and when it restarted."""
 
     def __init__(
-        self, endpoint: Endpoint, client: EngineClient, sink: ScrapeSink, events: EventSink, subscriber: Subscriber
+        self,
+        endpoint: Endpoint,
+        pool: Sized,
+        client: EngineClient,
+        sink: ScrapeSink,
+        events: EventSink,
+        subscriber: Subscriber,
     ) -> None:
         self._endpoint = endpoint
+        self._pool = pool
         self._client = client
         self._sink = sink
         self._events = events
         self._subscriber = subscriber
+        self._last: gauges.Gauges | None = None
+        self._idle = False
+
+    @property
+    def period(self) -> float:
+        """The seconds until the next scrape. An engine that does not answer is tried at the pace of a small pool."""
+        return scrape_seconds(len(self._pool) if self._last else 1, self._idle)
 
     async def run(self) -> None:
         scrapes_until_info = 0
+        share_of_period = random.random()  # Endpoints that join together would otherwise always be scraped together.
         while True:
             ports = None
             if scrapes_until_info:
@@ -36,15 +53,19 @@ class Scraper:
                 scrapes_until_info = _SCRAPES_BETWEEN_INFO
             self._subscriber.listen(await self._events.choose_source(self._endpoint, ports))
             await self.scrape()
-            await asyncio.sleep(_SCRAPE_SECONDS)
+            await asyncio.sleep(max(share_of_period * self.period, scrape_seconds(1)))
+            share_of_period = 1
 
     async def scrape(self) -> None:
         try:
             page = (await self._client.fetch(self._endpoint, "/metrics")).decode(errors="replace")
         except EngineError as error:
+            self._last = None
             self._sink.record_failure(self._endpoint, error.refused)
             return
         reading = gauges.parse(page) if len(page) <= _LARGE_PAGE_BYTES else await asyncio.to_thread(gauges.parse, page)
+        self._idle = reading == self._last and not reading.running and not reading.waiting and not reading.asleep
+        self._last = reading
         if reading.started is not None:
             self._subscriber.set_start_time(reading.started)
         self._sink.record_gauges(self._endpoint, reading)

@@ -44,10 +44,10 @@ class Sequencer:
 
     @property
     def gap(self) -> range | None:
-        """The numbers of the batches that are missing before those that wait."""
-        if not self._waiting or self._next in self._waiting:
+        """The numbers of the batches that are missing before those that wait, or up to the last that was dropped."""
+        if self._next in self._waiting:
             return None
-        return range(self._next, min(self._waiting))
+        return range(self._next, min(self._waiting, default=self._last_live + 1)) or None
 
     def add_live(self, sequence: int, batch: Batch) -> None:
         # A replay may have run ahead of the live stream, so a number that we have seen is not proof of a restart. It
@@ -58,6 +58,22 @@ class Sequencer:
             self.restart()
         self._last_live = sequence
         self._add(sequence, batch)
+
+    def expects(self, sequence: int) -> bool:
+        """Whether this live batch is simply the next, with nothing waiting, repeated or missing."""
+        return self._last_live < sequence == self._next and not self._waiting
+
+    def add_joined(self, last: int, batch: Batch) -> None:
+        """Take the live batches from the expected one up to `last`, decoded as one. They must be released at once."""
+        self._next = last
+        self._last_live = last
+        self._waiting[last] = batch
+
+    def add_dropped(self, sequence: int) -> None:
+        """Take the number of a live batch for which there was no room. It makes a gap even if no other follows it."""
+        if sequence < self._last_live:
+            self.restart()
+        self._last_live = sequence
 
     def add_replayed(self, start: int, batches: list[tuple[int, Batch]]) -> bool:
         """Take the answer to a replay from `start`. Returns False if it showed a restart, which needs a new replay.

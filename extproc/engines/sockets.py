@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sized
 from itertools import islice
 from typing import Any
 
@@ -11,14 +12,27 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from extproc.engines.budget import REPLAY_BYTES, Account
+
 MAX_MESSAGE_BYTES = 64 * 2**20
-_INBOX_BYTES = 64 * 2**20
-_MESSAGE_OVERHEAD_BYTES = 200  # A message's Python objects take this much, whatever its size.
+_MESSAGE_OVERHEAD_BYTES = 600  # A decoded message's Python objects take this much, whatever its size.
 _MAX_MESSAGES_PER_READ = 2000
+# Applying a hundred events costs little more than applying one, so they are left to gather for a time that grows with
+# the pool. That keeps the number of reads in a second about the same.
+_GATHER_SECONDS_PER_ENDPOINT = 0.008
+_MAX_GATHER_SECONDS = 0.5
+_TIMER_GROUPS = 8  # Timers are rounded to this many times in a period, so that one turn of the loop serves several.
+# ZeroMQ queues no more messages than this. Further ones wait in the connection, and then in the engine.
+_QUEUED_MESSAGES = 128
+_FLOOD_BYTES = 2**20
+_FLOOD_PAUSE_SECONDS = 1.0
 _RECONNECT_SECONDS = 3.0
 _REPLAY_TIMEOUT_MS = 2000
 _END_OF_REPLAY = b"\xff" * 8
 _NO_WAIT = int(zmq.NOBLOCK)
+
+# A sequence number and a batch. The batch is None if it was dropped, and then later ones may be missing too.
+Message = tuple[int, bytes | None]
 
 
 def new_context() -> "zmq.Context[Any]":
@@ -32,7 +46,6 @@ def _open(context: "zmq.Context[Any]", kind: int) -> "zmq.Socket[bytes]":
     socket.linger = 0
     socket.ipv6 = True
     socket.maxmsgsize = MAX_MESSAGE_BYTES
-    socket.rcvhwm = 0  # With a high-water mark, a slow reader would lose batches, and a replay its end marker.
     # TCP keepalives find an engine that died without closing. ZeroMQ's own heartbeats have aborted processes.
     socket.tcp_keepalive = 1
     socket.tcp_keepalive_idle = 10
@@ -43,117 +56,216 @@ def _open(context: "zmq.Context[Any]", kind: int) -> "zmq.Socket[bytes]":
 
 
 class Subscription:
-    """A SUB socket that calls `wake` when a message comes or the connection changes.
+    """A SUB socket that moves its messages to an inbox, and calls `wake` when some have come or the connection changes.
 
-    Messages stay in ZeroMQ's own queue until `take` is called, so letting them gather costs the event loop nothing.
+    An idle socket is watched, so its first message is read at once. A busy one is read on a timer, and its messages
+    gather in ZeroMQ's queue at no cost to the event loop. That queue is limited in messages and not in bytes, so under
+    a flood the socket is watched again, and at the first message that exceeds the budget it is disconnected for a
+    moment. That frees the queue, and the missed messages are a gap.
+
+    Raises zmq.ZMQError if the sockets cannot be made.
     """
 
-    def __init__(self, context: "zmq.Context[Any]", address: str, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, context: "zmq.Context[Any]", address: str, wake: Callable[[], None], account: Account, pool: Sized
+    ) -> None:
         self.connected = False
         self.connections = 0
-        self._inbox: deque[list[bytes]] = deque()
-        self._inbox_bytes = 0
+        self.malformed = 0  # The number of messages without the three frames. The reader resets it.
         self._wake = wake
-        self._socket = _open(context, zmq.SUB)
-        self._socket.subscribe(b"")
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-        self._url = f"tcp://{address}"
-        self._socket.connect(self._url)
+        self._account = account
+        self._pool = pool
+        self._loop = asyncio.get_running_loop()
+        self._inbox: deque[Message] = deque()
+        self._inbox_bytes = 0
+        self._taken_bytes = 0
+        self._watching = False
+        self._timer: asyncio.TimerHandle | None = None
         self._reconnect_timer: asyncio.TimerHandle | None = None
-        loop = asyncio.get_running_loop()
-        for socket, read in ((self._socket, self._wake_if_readable), (self._monitor, self._read_monitor)):
-            loop.add_reader(socket.fileno(), read)
-            read()  # ZeroMQ's file descriptor is edge-triggered, so it signals only after a read that found nothing.
-
-    @property
-    def behind(self) -> bool:
-        return bool(self._inbox)
+        self._pause_timer: asyncio.TimerHandle | None = None
+        # These two count what has come since the timer last fired.
+        self._recent_messages = 0
+        self._recent_bytes = 0
+        self._url = f"tcp://{address}"
+        with contextlib.ExitStack() as on_failure:
+            self._socket = on_failure.enter_context(_open(context, zmq.SUB))
+            self._socket.rcvhwm = _QUEUED_MESSAGES
+            self._socket.subscribe(b"")
+            events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            # pyzmq's default address is made from a file descriptor, which a later socket may get while it is in use.
+            monitor_url = f"inproc://monitor-{secrets.token_hex(8)}"
+            self._monitor = on_failure.enter_context(self._socket.get_monitor_socket(events, monitor_url))
+            self._socket.connect(self._url)
+            on_failure.pop_all()
+        # ZeroMQ's file descriptors are edge-triggered, so they signal only after a read that found nothing.
+        self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
+        self._read_monitor()
+        self._on_timer()
 
     def close(self) -> None:
-        if self._reconnect_timer:
-            self._reconnect_timer.cancel()
+        for timer in (self._timer, self._reconnect_timer, self._pause_timer):
+            if timer:
+                timer.cancel()
         self._socket.disable_monitor()
         for socket in (self._socket, self._monitor):
-            asyncio.get_running_loop().remove_reader(socket.fileno())
+            self._loop.remove_reader(socket.fileno())
             socket.close(0)
+        self._inbox.clear()
+        self._taken_bytes += self._inbox_bytes
+        self._inbox_bytes = 0
+        self.release()
 
-    def take(self, max_bytes: int) -> list[list[bytes]]:
-        """The frames of the oldest messages, up to about `max_bytes`."""
-        if self._socket.closed:
-            return []
-        read = 0
-        for frames in islice(_messages(self._socket), _MAX_MESSAGES_PER_READ):
-            read += 1
-            if self._inbox_bytes < _INBOX_BYTES:  # A message that is dropped here shows as a gap, and is replayed.
-                self._inbox.append(frames)
-                self._inbox_bytes += _size(frames)
+    def take(self, max_bytes: int) -> list[Message]:
+        """The oldest messages, up to about `max_bytes`. They count against the budget until `release` is called."""
         taken = []
-        bytes_to_leave = self._inbox_bytes - max_bytes
-        while self._inbox and self._inbox_bytes > bytes_to_leave:
-            frames = self._inbox.popleft()
-            self._inbox_bytes -= _size(frames)
-            taken.append(frames)
-        if self._inbox or read == _MAX_MESSAGES_PER_READ:
+        size = 0
+        while self._inbox and size < max_bytes:
+            _, payload = message = self._inbox.popleft()
+            taken.append(message)
+            if payload is not None:
+                size += held_bytes(payload)
+        self._inbox_bytes -= size
+        self._taken_bytes += size
+        if self._inbox:
             self._wake()
         return taken
 
-    def _wake_if_readable(self) -> None:
-        if self._socket.get(zmq.EVENTS):
+    def release(self) -> None:
+        self._account.release_live(self._taken_bytes)
+        self._taken_bytes = 0
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._read()
+        if self._recent_messages:
+            self._start_timer()
+        else:
+            self._watch(True)
+
+    def _on_readable(self) -> None:
+        self._read()
+        if self._recent_messages and not self._timer:
+            self._start_timer()
+
+    def _start_timer(self) -> None:
+        self._watch(self._recent_messages >= _QUEUED_MESSAGES or self._recent_bytes >= _FLOOD_BYTES)
+        self._recent_messages = 0
+        self._recent_bytes = 0
+        period = min(max(len(self._pool), 1) * _GATHER_SECONDS_PER_ENDPOINT, _MAX_GATHER_SECONDS)
+        grid = period / _TIMER_GROUPS
+        self._timer = self._loop.call_at(round((self._loop.time() + period) / grid) * grid, self._on_timer)
+
+    def _watch(self, wanted: bool) -> None:
+        if wanted and not self._watching:
+            self._loop.add_reader(self._socket.fileno(), self._on_readable)
+        elif self._watching and not wanted:
+            self._loop.remove_reader(self._socket.fileno())
+        self._watching = wanted
+
+    def _read(self) -> None:
+        """A message has three frames: a topic, an 8-byte sequence number and the batch."""
+        if self._socket.closed:
+            return
+        count = 0
+        for frames in islice(_messages(self._socket), _MAX_MESSAGES_PER_READ):
+            count += 1
+            if len(frames) != 3 or len(frames[1]) != 8:
+                self.malformed += 1
+                continue
+            sequence = int.from_bytes(frames[1].bytes)
+            size = held_bytes(frames[2])
+            self._recent_bytes += size
+            if self._pause_timer:
+                continue
+            if self._account.admit_live(size):
+                self._inbox.append((sequence, frames[2].bytes))
+                self._inbox_bytes += size
+            else:
+                self._inbox.append((sequence, None))
+                self._disconnect()
+                self._pause_timer = self._loop.call_later(_FLOOD_PAUSE_SECONDS, self._end_pause)
+        self._recent_messages += count
+        if count:
             self._wake()
+        if count == _MAX_MESSAGES_PER_READ:
+            self._loop.call_soon(self._on_readable)
 
     def _read_monitor(self) -> None:
         for frames in _messages(self._monitor):
-            self.connected = parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            event = parse_monitor_message([frame.bytes for frame in frames])["event"]
+            self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             if self._reconnect_timer:
                 self._reconnect_timer.cancel()
             if self.connected:
                 self.connections += 1
             else:
-                self._reconnect_timer = asyncio.get_running_loop().call_later(_RECONNECT_SECONDS, self._reconnect)
+                self._reconnect_timer = self._loop.call_later(_RECONNECT_SECONDS, self._reconnect)
             self._wake()
 
     def _reconnect(self) -> None:
         """ZeroMQ reconnects by itself, except after a message that is too large or not in its protocol."""
+        self._disconnect()
+        self._socket.connect(self._url)
+        self._on_readable()
+
+    def _end_pause(self) -> None:
+        self._pause_timer = None
+        self._reconnect()
+
+    def _disconnect(self) -> None:
         with contextlib.suppress(zmq.ZMQError):
             self._socket.disconnect(self._url)
-        self._socket.connect(self._url)
-        self._wake_if_readable()
 
 
-async def replay(context: "zmq.Context[Any]", address: str, start: int) -> tuple[list[tuple[int, bytes]], bool]:
-    """The numbered batches that the engine still has from `start` on, and whether it finished its answer."""
+async def replay(
+    context: "zmq.Context[Any]", address: str, start: int, reserve: Callable[[], Awaitable[int]] | None = None
+) -> tuple[list[tuple[int, bytes]], bool]:
+    """The numbered batches that the engine still has from `start` on, and whether it finished its answer.
+
+    `reserve` gives the bytes that they may take. It is called only once connected, so a dead port holds up no other.
+    """
     batches: list[tuple[int, bytes]] = []
-    size = 0
     blocking = _open(context, zmq.DEALER)
+    blocking.immediate = True  # The socket is then writable only once it is connected.
+    blocking.rcvhwm = 0  # The engine drops what it cannot send at once, even its end marker.
     socket = zmq.asyncio.Socket.from_socket(blocking)
     try:
         socket.connect(f"tcp://{address}")
-        await socket.send_multipart([b"", start.to_bytes(8)])
-        while size < _INBOX_BYTES and await socket.poll(_REPLAY_TIMEOUT_MS):
+        if not await socket.poll(_REPLAY_TIMEOUT_MS, zmq.POLLOUT):  # type: ignore[call-arg]
+            return batches, False
+        room = await reserve() if reserve else REPLAY_BYTES
+        if not room:
+            return batches, False
+        await socket.send_multipart([b"", start.to_bytes(8)], _NO_WAIT)
+        while await socket.poll(_REPLAY_TIMEOUT_MS):
             for frames in _messages(blocking):
                 # Frames are counted from the end, because older engines send no topic frame.
                 if len(frames) < 3 or len(frames[-2]) != 8:
                     return batches, False
-                if frames[-2] == _END_OF_REPLAY:
+                if frames[-2].bytes == _END_OF_REPLAY:
                     return batches, True
-                batches.append((int.from_bytes(frames[-2]), frames[-1]))
-                size += _size(frames)
+                if room <= 0:
+                    return batches, False
+                batches.append((int.from_bytes(frames[-2].bytes), frames[-1].bytes))
+                room -= held_bytes(batches[-1][1])
         return batches, False
+    except zmq.Again:
+        return batches, False  # The connection was lost while we waited for room.
     finally:
         socket.close()
 
 
-def _size(frames: list[bytes]) -> int:
-    return sum(map(len, frames)) + _MESSAGE_OVERHEAD_BYTES
+def held_bytes(payload: Sized) -> int:
+    return len(payload) + _MESSAGE_OVERHEAD_BYTES
 
 
-def _messages(socket: "zmq.Socket[bytes]") -> Iterator[list[bytes]]:
+def _messages(socket: "zmq.Socket[bytes]") -> Iterator[list[zmq.Frame]]:
     """Yields the frames of each message that is waiting. `recv_multipart` would take three times as long."""
     frames = []
     with contextlib.suppress(zmq.Again):
         while True:
-            frame = socket.recv(_NO_WAIT, copy=False)
-            frames.append(frame.bytes)
+            frame = socket.recv(_NO_WAIT, False)
+            frames.append(frame)
             if not frame.more:
                 yield frames
                 frames = []

@@ -2,30 +2,31 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sized
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+import structlog
 import zmq
 
 from extproc.engines import sockets
+from extproc.engines.budget import Account, EventBudget
 from extproc.engines.ports import EventSource
 from extproc.engines.recovery import Recovery
 from extproc.engines.sequencer import Sequencer
 from extproc.engines.sinks import EventSink, Progress
-from extproc.index.decoding import SMALL_BYTES, decode
-from extproc.index.events import STEP_BLOCKS, Batch
+from extproc.index.decoding import SMALL_BYTES, decode_any
+from extproc.index.events import STEP_BLOCKS, Batch, pack
+from extproc.index.packing import decode_usual
 from extproc.telemetry.metrics import Metrics
 from extproc.types import Clock, Endpoint
 
-_STEP_BYTES = 256 * 1024
+log = structlog.get_logger()
+
+_STEP_BYTES = 192 * 1024
 _MESSAGE_COST_BYTES = 256  # Even an empty message takes as long to decode as this many bytes.
 # A request needs dozens of turns of the event loop. Without a pause, it would wait for one of our steps in each.
 _PAUSE_BETWEEN_STEPS = 0.005
-# A step costs about the same for one event as for a hundred. So subscribers sleep between steps, long enough that
-# together they use this share of the event loop, and let the events gather meanwhile.
-_LOOP_SHARE = 0.1
-_LONGEST_SLEEP = 0.25
 
 ReadStartTime = Callable[[], Awaitable[None]]  # This scrapes the engine, which leads to `set_start_time`.
 
@@ -37,14 +38,15 @@ class Subscriber:
         self,
         endpoint: Endpoint,
         progress: Progress,
-        pool: Sized,
+        budget: EventBudget,
         sink: EventSink,
         context: "zmq.Context[Any]",
         metrics: Metrics,
         clock: Clock = time.monotonic,
     ) -> None:
         self._endpoint = endpoint
-        self._pool = pool
+        self._budget = budget
+        self._account = Account(budget)
         self._sink = sink
         self._context = context
         self._metrics = metrics
@@ -63,10 +65,12 @@ class Subscriber:
         self._subscription: sockets.Subscription | None = None
         self._wake = asyncio.Event()
         self._snapshot_wanted = False
+        self._dropped_any = False
         self._connections_checked = 0  # The connection count when we last checked for a restart and missed batches.
         self._restarts_checked = 0  # The restart count when we last read the engine's start time.
         self._restarts_counted = self.sequencer.restarts  # The restart count when we last updated the metric.
         self._bytes_since_yield = 0
+        self._joined_batches = 0  # The sequencer counts joined batches as one, and these are the others.
 
     def listen(self, source: EventSource | None) -> None:
         """Subscribe to this source, unless we already do."""
@@ -80,7 +84,7 @@ class Subscriber:
                 self.sequencer.restart()  # The events from the old address may have been another engine's.
             self._unsubscribe()
             if source:
-                self._subscription = sockets.Subscription(self._context, source.events, self._wake.set)
+                self._subscribe(source)
         self._connections_checked = 0
         self._report_progress()
         self._wake.set()
@@ -103,18 +107,26 @@ class Subscriber:
         while True:
             await self._wake.wait()
             self._wake.clear()
-            began = time.thread_time()
-            await self._step(read_start_time)
-            if not (self._subscription and self._subscription.behind):
-                spent = time.thread_time() - began
-                await asyncio.sleep(min(spent * len(self._pool) / _LOOP_SHARE, _LONGEST_SLEEP))
+            try:
+                await self._step(read_start_time)
+            finally:
+                self._account.hold_replayed(0)
+                if self._subscription:
+                    self._subscription.release()
+            if self._wake.is_set():
+                await asyncio.sleep(0)
 
     async def decode(self, payload: bytes) -> Batch:
         self._bytes_since_yield += len(payload) + _MESSAGE_COST_BYTES
         if self._bytes_since_yield > SMALL_BYTES:
             self._bytes_since_yield = 0
             await asyncio.sleep(0)
-        batch = decode(payload) if len(payload) <= SMALL_BYTES else await asyncio.to_thread(decode, payload)
+        batch = decode_usual(payload)
+        if not batch and len(payload) <= SMALL_BYTES:
+            batch = decode_any(payload)
+        elif not batch:
+            async with self._budget.large_decode:
+                batch = await asyncio.to_thread(decode_any, payload)
         if batch.errors:
             self._count_undecodable(batch.errors)
         return batch
@@ -126,10 +138,14 @@ class Subscriber:
                 self._restarts_counted = self.sequencer.restarts
                 self._metrics.restarts.inc()
             events, batches = self.sequencer.release(STEP_BLOCKS)
-            self._metrics.batches.inc(batches)
+            self._metrics.batches.inc(batches + self._joined_batches)
+            self._joined_batches = 0
             self._reported = self._progress()
-            await self._sink.apply(self._endpoint, events, self._reported)
-            await asyncio.sleep(_PAUSE_BETWEEN_STEPS if self.sequencer.ready else 0)
+            await self._sink.apply(self._endpoint, list(pack(events)), self._reported)
+            if self.sequencer.ready:
+                await asyncio.sleep(_PAUSE_BETWEEN_STEPS)
+        if not self.sequencer.gap:
+            self._account.hold_replayed(0)
         self._report_progress()
 
     async def _step(self, read_start_time: ReadStartTime) -> None:
@@ -160,34 +176,54 @@ class Subscriber:
         await self.apply()
         while self.sequencer.gap:
             # Missing the batches from before we first subscribed is normal, and is not counted as a gap.
-            first_subscription = self.sequencer.sequence is None
+            first_subscription = self.sequencer.sequence is None and not self._dropped_any
             result = await self._recovery.fill_gap()
             self._report_progress(always=True)
             if not first_subscription:
                 self._metrics.gaps.labels(result).inc()
                 if result == "lost":
                     self._status = replace(self._status, lost_at=self._clock())
-        self._report_progress()
+                    self._report_progress()
 
     async def _read_live(self, subscription: sockets.Subscription) -> None:
-        """A message has three frames: a topic, an 8-byte sequence number and the batch."""
+        if subscription.malformed:
+            self._count_undecodable(subscription.malformed)
+            subscription.malformed = 0
+        messages = subscription.take(_STEP_BYTES)
         oldest_stamp = None
-        for frames in subscription.take(_STEP_BYTES):
-            if len(frames) != 3 or len(frames[1]) != 8:
-                self._count_undecodable(1)
+        if joined := self._decode_together(messages):
+            self.sequencer.add_joined(messages[-1][0], joined)
+            self._joined_batches += len(messages) - 1
+            oldest_stamp = joined.first_stamp
+            messages = []
+        for sequence, payload in messages:
+            if payload is None:
+                self.sequencer.add_dropped(sequence)
+                self._dropped_any = True
                 continue
-            batch = await self.decode(frames[2])
+            batch = await self.decode(payload)
             if subscription is not self._subscription:
                 break  # The address changed while we were decoding.
-            self.sequencer.add_live(int.from_bytes(frames[1]), batch)
+            self.sequencer.add_live(sequence, batch)
             oldest_stamp = oldest_stamp or batch.stamp
         if oldest_stamp and (lag := time.time() - oldest_stamp) >= 0:
             self._metrics.event_lag.observe(lag)
 
+    def _decode_together(self, messages: list[sockets.Message]) -> Batch | None:
+        """Usually the messages are simply the next ones, and decoding them as one batch saves most of the work."""
+        if not messages or not self.sequencer.expects(first := messages[0][0]):
+            return None
+        payloads = [payload for due, (sequence, payload) in enumerate(messages, first) if payload and sequence == due]
+        return decode_usual(*payloads) if len(payloads) == len(messages) else None
+
     async def _replay(self, start: int) -> tuple[list[tuple[int, Batch]], bool]:
         if not self._source or not self._source.replay:
             return [], False
-        payloads, finished = await sockets.replay(self._context, self._source.replay, start)
+        held = self._account.replayed
+        payloads, finished = await sockets.replay(
+            self._context, self._source.replay, start, self._account.reserve_replay
+        )
+        self._account.hold_replayed(held + sum(sockets.held_bytes(payload) for _, payload in payloads))
         return [(sequence, await self.decode(payload)) for sequence, payload in payloads], finished
 
     def _count_undecodable(self, events: int) -> None:
@@ -207,6 +243,15 @@ class Subscriber:
         if always or progress != self._reported:
             self._reported = progress
             self._sink.record_progress(self._endpoint, progress)
+
+    def _subscribe(self, source: EventSource) -> None:
+        try:
+            self._subscription = sockets.Subscription(
+                self._context, source.events, self._wake.set, self._account, self._budget.pool
+            )
+        except zmq.ZMQError as error:
+            log.warning("cannot subscribe to KV events", endpoint=self._endpoint.address, error=str(error))
+            self._source = None  # The scraper names the source again, and we then try again.
 
     def _unsubscribe(self) -> None:
         if self._subscription:

@@ -1,7 +1,7 @@
 """How full each endpoint is: the load that we track, corrected by what only the engine's gauges can show.
 
 The tracker is always current, but it knows only the prompts that kvpick routed. The engine's gauges cover everything,
-but they are up to a second old, and routing on them directly would send a whole burst to whichever engine looked idle
+but they are a second old or more, and routing on them directly would send a whole burst to whichever engine looked idle
 at the last scrape. So a gauge is never used as the load. Each reading is compared with the tracker at that moment, and
 only the difference is kept:
 
@@ -11,7 +11,7 @@ only the difference is kept:
 - If requests are waiting in the engine, it is running as many as it can. That gives its limit on concurrent requests,
   so we can tell how many wait there as our own count changes.
 
-If no reading comes for three seconds, the first and last corrections are dropped. So an engine whose /metrics has
+If three readings in a row fail to come, the first and last corrections are dropped. So an engine whose /metrics has
 stopped answering never stays marked as full.
 """
 
@@ -24,7 +24,7 @@ from extproc.types import Clock, Endpoint, Floats
 
 _STEP_TOKENS = 8192  # An engine prefills about this much in one step. With more queued, a new prompt has to wait.
 _LONG_QUEUE = 5  # An engine with this many waiting requests counts as full.
-_STALE_SECONDS = 3.0
+_STALE_PERIODS = 3
 _INITIAL_OUTPUT_TOKENS = 256.0
 
 
@@ -53,7 +53,7 @@ class Capacity:
     def __init__(self, tracker: LoadTracker, clock: Clock) -> None:
         self._tracker = tracker
         self._clock = clock
-        self._read_at: dict[int, float] = {}
+        self._stale_at: dict[int, float] = {}
         self._cache_tokens = np.zeros(0)
         self._output_tokens = np.zeros(0)
         self._bypass_requests = np.zeros(0)
@@ -77,8 +77,13 @@ class Capacity:
     def set_cache_size(self, endpoint: Endpoint, tokens: int) -> None:
         self._cache_tokens[endpoint.slot] = tokens
 
-    def observe(self, endpoint: Endpoint, running: float, waiting: float, usage: float | None) -> None:
-        """Take a reading of the engine's gauges. `usage` is the share of its cache that running requests hold."""
+    def observe(
+        self, endpoint: Endpoint, running: float, waiting: float, usage: float | None, period: float = 1.0
+    ) -> None:
+        """Take a reading of the engine's gauges, which are read every `period` seconds.
+
+        `usage` is the share of its cache that running requests hold.
+        """
         slot = endpoint.slot
         load = self._tracker[endpoint]
         requests, tokens, queued, _ = self._tracker.totals()[:, slot].tolist()
@@ -100,12 +105,12 @@ class Capacity:
         self._bypass_tokens[slot] = max(unexplained_tokens - output * requests, 0) if bypassing else 0
         self._bypass_waiting[slot] = min(bypassing, waiting)
         self._max_running[slot] = bypassing + requests - waiting if waiting else np.inf
-        self._read_at[slot] = self._clock()
+        self._stale_at[slot] = self._clock() + _STALE_PERIODS * period
 
     def expire(self) -> None:
         now = self._clock()
-        for slot, read_at in list(self._read_at.items()):
-            if now - read_at > _STALE_SECONDS:
+        for slot, stale_at in list(self._stale_at.items()):
+            if now > stale_at:
                 self._drop_corrections(slot)
 
     def load(self) -> PoolLoad:
@@ -127,4 +132,4 @@ class Capacity:
         self._bypass_tokens[slot] = 0
         self._bypass_waiting[slot] = 0
         self._max_running[slot] = np.inf
-        self._read_at.pop(slot, None)
+        self._stale_at.pop(slot, None)

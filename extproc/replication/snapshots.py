@@ -12,6 +12,9 @@ position, using `compare_snapshots`:
 - If it is ahead, or covers batches that we missed, we ask our subscriber to take it over. `engines/recovery.py` makes
   the final decision, since only the engine can show whether a snapshot is of its current epoch.
 
+A round writes only a few megabytes, starting with the snapshots that have stood longest. So the time in which all are
+refreshed grows with their size, and a large pool costs no more each second than a small one.
+
 A replica that needs an up-to-date snapshot right now asks on the channel. Each other replica then stores its own, if
 that is newer, and confirms the result.
 
@@ -31,6 +34,7 @@ from msgspec.structs import replace
 from extproc.index.prefix_index import Index
 from extproc.index.snapshot import Position, Snapshot
 from extproc.load.caches import CacheView
+from extproc.load.pace import scrape_seconds
 from extproc.replication.channel import Channel
 from extproc.replication.client import RedisError
 from extproc.replication.messages import PeerMessage
@@ -43,6 +47,8 @@ from extproc.types import Endpoint
 
 _ROUND_SECONDS = 2.0
 _REFRESH_SECONDS = 6.0  # Together with the rounds, this stores a change within ten seconds.
+_ROUND_BYTES = 8 * 2**20
+_HEADS_PER_READ = 32  # Reading and comparing this many holds up the event loop for about a millisecond.
 _ANSWER_SECONDS = 1.0  # A replica that asks for a snapshot waits this long.
 _ANSWER_RETRY_SECONDS = 0.02
 _MERGE_AFTER_OUTAGE_SECONDS = 30.0
@@ -147,6 +153,7 @@ class SnapshotSync:
         self._connections = 0
         self._merge_until = 0.0
         self._load_failed = False
+        self._round_bytes = 0  # The size of the snapshots that have been written since this round began.
         channel.on_message = self._receive
 
     async def load(self, endpoint: Endpoint) -> Snapshot | None:
@@ -219,15 +226,23 @@ class SnapshotSync:
         for endpoint in [endpoint for endpoint in self._known if endpoint not in self._pool]:
             del self._known[endpoint]
             await self._store.expire_soon(endpoint)
-        endpoints = list(self._pool)
-        heads = dict(zip(endpoints, await self._store.heads(endpoints), strict=True))
-        for endpoint in endpoints:
-            if heads[endpoint].encrypted and endpoint not in self._known:
-                await self._store.keep(endpoint)  # The pod may have left the pool and come back.
-        were_stored = [each for each, known in self._known.items() if known.head.encrypted and each in heads]
-        for endpoint, head in heads.items():
-            await self._sync(endpoint, head, urgent=False)
-        return any(not heads[endpoint].encrypted for endpoint in were_stored)
+        self._round_bytes = 0
+        vanished = False
+        endpoints = sorted(self._pool, key=self._unchanged_since)
+        for start in range(0, len(endpoints), _HEADS_PER_READ):
+            some = endpoints[start : start + _HEADS_PER_READ]
+            for endpoint, head in zip(some, await self._store.heads(some), strict=True):
+                known = self._known.get(endpoint)
+                if head.encrypted and not known:
+                    await self._store.keep(endpoint)  # The pod may have left the pool and come back.
+                vanished |= bool(known and known.head.encrypted and not head.encrypted)
+                await self._sync(endpoint, head, urgent=False)
+        return vanished
+
+    def _unchanged_since(self, endpoint: Endpoint) -> float:
+        """A snapshot that is missing comes before all others."""
+        known = self._known.get(endpoint)
+        return known.first_read_at if known and known.head.position else 0.0
 
     async def _sync(self, endpoint: Endpoint, head: Head, urgent: bool) -> bool:
         """Write the snapshot, take it over, or leave it. Returns whether it is now as good as our own index."""
@@ -259,12 +274,14 @@ class SnapshotSync:
                     known.takeover_attempts += 1
                     self._subscribers.request_snapshot(endpoint)
                 return False
-            case Stored.LATER_EPOCH if age >= _REFRESH_SECONDS:
+            case Stored.LATER_EPOCH if age >= max(_REFRESH_SECONDS, 3 * scrape_seconds(len(self._pool), idle=True)):
                 write = True  # We have scraped the engine since and seen no restart, so the stored start time is wrong.
             case verdict:
                 # The snapshot has events that we have not seen, so we can confirm it only by the engine's start time.
                 same_start = theirs is not None and ours.started is not None and ours.started == theirs.started
                 return same_start and verdict is not Stored.LATER_EPOCH
+        if write and not urgent and self._round_bytes >= _ROUND_BYTES:
+            return False
         return await self._write(endpoint, head) if write else True
 
     def _note_head(self, endpoint: Endpoint, head: Head, now: float, urgent: bool) -> _KnownHead:
@@ -302,6 +319,7 @@ class SnapshotSync:
         revision = cache.history.revision
         snapshot = cache.snapshot(position, time.time())
         snapshot.sessions = self._sessions.on(endpoint)
+        self._round_bytes += snapshot.nbytes
         if head := await self._store.replace(endpoint, old, snapshot):
             self._known[endpoint] = _KnownHead(head, time.monotonic(), revision, history_merged=True)
         return True  # If another replica wrote first, its snapshot is just as new.

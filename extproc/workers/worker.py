@@ -8,6 +8,7 @@ import time
 
 from extproc.engines.client import EngineClient
 from extproc.engines.manager import EngineManager
+from extproc.engines.open_files import raise_open_files_limit
 from extproc.engines.ports import EventSource
 from extproc.engines.sinks import Progress
 from extproc.gateway.server import Gateway
@@ -104,6 +105,7 @@ class Worker:
 
     async def run(self, connected: socket.socket) -> None:
         """Run until the router closes the link, or ends."""
+        raise_open_files_limit()
         async with contextlib.AsyncExitStack() as stack:
             self._build(stack)
             handlers: Handlers = {
@@ -143,7 +145,7 @@ class Worker:
         stack.push_async_callback(self._gateway.stop)
 
         recorder = RemoteRecorder(link)
-        self._engines = EngineManager(self._pool, self._client, recorder, recorder, metrics)
+        self._engines = EngineManager(self._pool, self._client, recorder, recorder, metrics, checks)
         stack.callback(self._engines.close)
 
     def _serve(self, view: RouterView) -> object:

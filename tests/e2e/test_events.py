@@ -8,6 +8,7 @@ import zmq
 import zmq.asyncio
 
 from extproc.engines import sockets
+from extproc.engines.budget import Account, EventBudget
 from tests.support import recorded, until
 from tests.support.fleets import ids, stored
 from tests.support.rig import COMPLETIONS, completion, text
@@ -147,7 +148,7 @@ async def test_a_dead_publisher_is_found_by_tcp_keepalives_and_never_by_heartbea
     rig.callback(context.destroy, 0)
     publisher = context.socket(zmq.PUB)
     port = publisher.bind_to_random_port("tcp://127.0.0.1")
-    subscription = sockets.Subscription(context, f"127.0.0.1:{port}", lambda: None)
+    subscription = sockets.Subscription(context, f"127.0.0.1:{port}", lambda: None, Account(EventBudget([], [])), [])
     rig.callback(subscription.close)
     ours = subscription._socket
     assert (ours.tcp_keepalive, ours.heartbeat_ivl) == (1, 0)
@@ -156,7 +157,7 @@ async def test_a_dead_publisher_is_found_by_tcp_keepalives_and_never_by_heartbea
 
 
 async def test_a_second_restart_before_the_next_scrape_is_noticed_too(rig, monkeypatch):
-    monkeypatch.setattr("extproc.engines.scraper._SCRAPE_SECONDS", 600)
+    monkeypatch.setattr("extproc.engines.scraper.scrape_seconds", lambda *_: 600)
     engine, body = await rig.enter_async_context(ScriptedEngine()), completion(prompt := ids(33))
     picker = await rig.picker([], endpoint=(engine.spec(),))
     await engine.subscribed()

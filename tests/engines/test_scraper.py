@@ -24,7 +24,7 @@ class Scraped(Bench):
         super().__init__(endpoints)
         self.prompt, self._client = ids(321), AsyncMock()
         self.feed(0, stored(self.prompt, size=32))
-        self._scraper = Scraper(self.endpoints[0], self._client, self.recorder(), None, self.subscriber(0))
+        self._scraper = Scraper(self.endpoints[0], self.pool, self._client, self.recorder(), None, self.subscriber(0))
 
     async def scrape(self, page):
         self._client.fetch.side_effect = [page.encode() if page else EngineError("/metrics did not answer")]
@@ -84,3 +84,17 @@ async def test_an_engine_whose_gauges_froze_at_full_gets_a_request_and_a_busy_on
     await bench.scrape(page)
     pick.finish(Outcome.ABORTED)
     assert await bench.chosen() == 1  # Gauges that a request has not moved are believed again.
+
+
+async def test_a_large_pool_is_scraped_less_often_and_its_readings_last_until_the_next_ones():
+    small, large = Scraped(), Scraped(64)
+    periods = []
+    for page in (AWAKE, AWAKE, None, FULL, FULL):
+        for bench in (small, large):
+            await bench.scrape(page)
+        periods.append((small._scraper.period, large._scraper.period))
+    assert periods == [(1, 4), (1, 8), (1, 1), (1, 4), (1, 4)]
+    large.wait(8)
+    assert await large.chosen() != 0
+    large.wait(4)
+    assert await large.chosen() == 0

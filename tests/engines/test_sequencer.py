@@ -72,3 +72,12 @@ def test_a_new_start_time_clears_once_even_if_the_events_told_us_first():
     assert live(order, 0, run=2) == ["AllBlocksCleared", 0]
     order.set_start_time(30.0)
     assert released(order) == []
+
+
+def test_only_the_very_next_live_batches_may_be_joined():
+    order = Sequencer()
+    assert (order.expects(0), order.expects(1)) == (True, False)
+    order.add_joined(4, batch(4))
+    assert (released(order), order.sequence, order.gap) == ([4], 4, None)
+    order.add_dropped(5)
+    assert (order.gap, order.expects(5), order.expects(6)) == (range(5, 6), False, False)

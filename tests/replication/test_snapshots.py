@@ -276,3 +276,21 @@ async def test_a_replica_that_starts_during_an_outage_takes_the_snapshot_in_afte
     await second.settled(engine)
     await redis.resume()
     assert await until(lambda: cached(second, hot, "expected_tokens")) == 64
+
+
+async def test_a_round_writes_only_so_much_and_every_endpoint_gets_its_turn(rig, redis, monkeypatch):
+    monkeypatch.setattr("extproc.replication.snapshots._ROUND_BYTES", 1)
+    monkeypatch.setattr("extproc.replication.snapshots._REFRESH_SECONDS", 0)
+    monkeypatch.setattr("extproc.replication.snapshots._ROUND_SECONDS", 600)
+    engines = [await rig.enter_async_context(ScriptedEngine()) for _ in range(3)]
+    replica = await rig.picker([], endpoint=tuple(engine.spec() for engine in engines), **redis.settings)
+    snapshots, pool = replica.app.replicator.snapshots, replica.app.parts.pool
+    for engine in engines:
+        await engine.subscribed()
+    for rounds in (1, 2, 3):
+        for engine in engines:
+            await engine.publish(stored(ids(16)))
+        await replica.settled(*engines)
+        await snapshots._round()
+        loaded = [await snapshots.load(endpoint) for endpoint in pool]
+        assert sum(bool(snapshot and snapshot.names) for snapshot in loaded) == rounds

@@ -8,6 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from extproc.diagnostics.state import State
+from extproc.engines.budget import EventBudget
 from extproc.engines.event_recorder import EventRecorder
 from extproc.engines.recorder import EngineRecorder
 from extproc.engines.sinks import Progress
@@ -109,7 +110,9 @@ class Bench:
         endpoint = self.endpoints[number]
         progress = Progress(Position(None, None, None, 0), exact=True, loaded=True, status=endpoint.events)
         sink = EventRecorder(self.caches, ports=None)
-        return Subscriber(endpoint, progress, self.pool, sink, context, self.metrics, self.clock)
+        return Subscriber(
+            endpoint, progress, EventBudget(self.pool, self.pool), sink, context, self.metrics, self.clock
+        )
 
     def shared_load(self, name):
         return SharedLoad(name, self.pool, self.index, self.tracker, self.sessions, self.peers, self.clock)
