@@ -208,8 +208,9 @@ class App:
                 metrics=self.metrics,
                 checks=self.checks,
             )
+            certificate = tls.Certificate(settings.cert_path, self.checks) if settings.secure_serving else None
             view = ViewSource(
-                parts.pool, parts.policies, parts.outliers, self._tokenizer_state, self._tokenizers.sources
+                parts.pool, parts.policies, parts.outliers, self._tokenizer_state, self._tokenizers.sources, certificate
             )
             workers = Supervisor(settings, count, self._chat_template, parts.pool, services, view.current)
             workers.on_serving_changed = self._readiness_changed.set
@@ -408,7 +409,7 @@ async def diagnose(settings: Settings) -> dict[str, Any]:
     """Run the doctor on a set-up that no picker need be serving yet."""
     try:
         if settings.secure_serving:
-            tls.credentials(settings.cert_path, Checks())
+            tls.Certificate(settings.cert_path, None)
         if settings.proxy_port:
             find_envoy()
         async with App(settings, dry_run=True) as app:

@@ -122,7 +122,7 @@ class SharedPort:
     """What each worker needs to serve the ext-proc port beside the others."""
 
     port: int
-    key_pair: tls.KeyPair  # The self-signed certificate, which is the same in every worker.
+    certificate: tls.Certificate | None
 
 
 class Gateway(_Server):
@@ -152,7 +152,8 @@ class Gateway(_Server):
         shared = self._shared
         credentials = None
         if settings.secure_serving:
-            credentials = tls.credentials(settings.cert_path, self._checks, shared.key_pair if shared else None)
+            certificate = (shared and shared.certificate) or tls.Certificate(settings.cert_path, self._checks)
+            credentials = certificate.credentials()
         if not shared:
             check_port_is_free("--grpc-port", settings.listen_host, settings.grpc_port)
         self._accept_queue.watch(self._server)

@@ -16,28 +16,46 @@ from extproc.telemetry.checks import Checks
 KeyPair = tuple[bytes, bytes]
 
 
-def credentials(folder: Path | None, checks: Checks, default: KeyPair | None = None) -> Any:
-    """gRPC server credentials from the tls.key and tls.crt in `folder`, or else from `default` or a new pair."""
-    if folder is None:
-        return grpc.ssl_server_credentials([default or self_signed()])
-    current = _read_pair(folder)
-    checks.report("certificate", None)
+class Certificate:
+    """The pair in `folder`, as tls.key and tls.crt, or a self-signed one if there is no folder.
 
-    def reload() -> Any:
-        """gRPC calls this before each new connection. Returning None keeps the current certificate."""
-        nonlocal current
-        try:
-            pair = _read_pair(folder)
-        except SettingsError as error:
-            checks.report("certificate", f"{error}. The previous certificate stays in use until this is fixed.")
-            return None
-        checks.report("certificate", None)
-        if pair == current:
-            return None
-        current = pair
-        return grpc.ssl_server_certificate_configuration([pair])
+    If the files become unusable, the last good pair stays in use. A worker gets that from the router as `last_good`,
+    so it can start while the files are bad, and all workers serve the same self-signed pair.
+    """
 
-    return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([current]), reload)
+    def __init__(self, folder: Path | None, checks: Checks | None, last_good: KeyPair | None = None) -> None:
+        """Raises SettingsError if there is no usable pair."""
+        self._folder = folder
+        self._checks = checks
+        self.last_good = last_good or (_read_pair(folder, None) if folder else self_signed())
+        self.current()
+
+    def current(self) -> KeyPair:
+        if self._folder:
+            problem = None
+            try:
+                self.last_good = _read_pair(self._folder, self.last_good)
+            except SettingsError as error:
+                problem = f"{error}. The previous certificate stays in use until this is fixed."
+            if self._checks:
+                self._checks.report("certificate", problem)
+        return self.last_good
+
+    def credentials(self) -> Any:
+        """gRPC server credentials that follow the files."""
+        served = self.last_good
+        if not self._folder:
+            return grpc.ssl_server_credentials([served])
+
+        def reload() -> Any:
+            """gRPC calls this before each new connection. Returning None keeps the certificate that it has."""
+            nonlocal served
+            if self.current() == served:
+                return None
+            served = self.last_good
+            return grpc.ssl_server_certificate_configuration([served])
+
+        return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([served]), reload)
 
 
 def self_signed() -> KeyPair:
@@ -57,12 +75,14 @@ def self_signed() -> KeyPair:
     return key_pem, certificate.public_bytes(pem)
 
 
-def _read_pair(folder: Path) -> KeyPair:
+def _read_pair(folder: Path, known_good: KeyPair | None) -> KeyPair:
     """Read both files and check that they match, because a rotation may have replaced only one of them so far."""
     try:
         key_pem = (folder / "tls.key").read_bytes()
         chain_pem = (folder / "tls.crt").read_bytes()
-        # Validating an RSA key is slow, and this runs for every new connection.
+        if (key_pem, chain_pem) == known_good:
+            return key_pem, chain_pem
+        # Validating an RSA key is slow, and while the files do not match this runs for every new connection.
         key = serialization.load_pem_private_key(key_pem, None, unsafe_skip_rsa_key_validation=True)
         certificate = x509.load_pem_x509_certificate(chain_pem)
         if key.public_key() != certificate.public_key():

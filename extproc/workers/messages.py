@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from extproc.gateway.server import SharedPort
+from extproc.gateway.tls import KeyPair
 from extproc.scheduling.policies import Rewrite
 from extproc.settings import Settings
 from extproc.types import EndpointSpec, EngineInfo
@@ -12,7 +12,8 @@ from extproc.types import EndpointSpec, EngineInfo
 @dataclass(frozen=True, slots=True)
 class WorkerConfig:
     settings: Settings  # Its limits on memory are this worker's share of the replica's.
-    shared_port: SharedPort
+    port: int  # The ext-proc port.
+    key_pair: KeyPair | None
     chat_template: str | None  # The text of --chat-template, which the router has read.
     threads: int  # How many threads may tokenize.
 
@@ -27,8 +28,9 @@ class TokenizerChoice:
 
 @dataclass(frozen=True, slots=True)
 class RouterView:
-    """What a worker needs of the router's state to rewrite and tokenize a request without asking."""
+    """What a worker needs of the router's state to accept, rewrite and tokenize a request without asking."""
 
+    key_pair: KeyPair | None  # The last good certificate.
     rewrites: Sequence[Rewrite]
     tokenizer: TokenizerChoice | None
     tokenizer_unavailable_reason: str

@@ -162,11 +162,9 @@ class RemoteChecks(Checks):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self._link = link
-        self._loop = asyncio.get_running_loop()
         self._sent: dict[tuple[str, str], tuple[str | None, bool]] = {}
 
     def report(self, name: str, problem: str | None, subject: str = "", hint: bool = False) -> None:
         if self._sent.get((name, subject)) != (problem, hint):
             self._sent[name, subject] = (problem, hint)
-            # gRPC reports a certificate that cannot be read from a thread of its own.
-            self._loop.call_soon_threadsafe(self._link.notify, "report_check", name, problem, subject, hint)
+            self._link.notify("report_check", name, problem, subject, hint)

@@ -13,8 +13,7 @@ import structlog
 
 from extproc.engines.ports import EventSource
 from extproc.engines.sinks import Progress
-from extproc.gateway import tls
-from extproc.gateway.server import SharedPort, check_port_is_free
+from extproc.gateway.server import check_port_is_free
 from extproc.scheduling.pool import Pool
 from extproc.settings import Settings, SettingsError
 from extproc.telemetry.tasks import keep_running
@@ -85,8 +84,7 @@ class Supervisor:
         self._port_holder = _hold_port(settings)
         self.port: int = self._port_holder.getsockname()[1]
         share = replace(settings, max_buffered_bytes=max(settings.max_buffered_bytes // count, 1))
-        shared_port = SharedPort(self.port, tls.self_signed())
-        self._config = WorkerConfig(share, shared_port, chat_template, max(thread_count() // count, 1))
+        self._config = WorkerConfig(share, self.port, view().key_pair, chat_template, max(thread_count() // count, 1))
         self._workers: list[_Worker | None] = [None] * count
         self._tasks: list[asyncio.Task[None]] = []
         self._first_start = [asyncio.get_running_loop().create_future() for _ in range(count)]
@@ -245,7 +243,7 @@ class Supervisor:
             for worker in self._running():
                 worker.missed_heartbeats += 1
                 limit = _MAX_MISSED_HEARTBEATS if worker.serving else _MAX_MISSED_WHILE_STARTING
-                if worker.missed_heartbeats == limit:
+                if worker.missed_heartbeats >= limit:
                     log.warning("a worker does not answer, and is being killed", pid=worker.process.pid)
                     worker.kill()
 

@@ -1,5 +1,6 @@
 """Collects the router's state that workers need into a `RouterView`."""
 
+from extproc.gateway.tls import Certificate
 from extproc.load.outliers import OutlierDetector
 from extproc.scheduling.policies import Policies
 from extproc.scheduling.pool import Pool
@@ -12,13 +13,20 @@ class ViewSource:
     """It is asked many times a second, so the list of endpoints is built again only when the pool has changed."""
 
     def __init__(
-        self, pool: Pool, policies: Policies, outliers: OutlierDetector, state: TokenizerState, sources: TokenSources
+        self,
+        pool: Pool,
+        policies: Policies,
+        outliers: OutlierDetector,
+        state: TokenizerState,
+        sources: TokenSources,
+        certificate: Certificate | None,
     ) -> None:
         self._pool = pool
         self._policies = policies
         self._outliers = outliers
         self._state = state
         self._sources = sources
+        self._certificate = certificate
         self._revision = -1
         self._endpoints: dict[EndpointSpec, EngineInfo] = {}
 
@@ -28,6 +36,7 @@ class ViewSource:
             self._endpoints = {endpoint.spec: endpoint.info for endpoint in self._pool}
         tokenizer = self._state.tokenizer
         return RouterView(
+            key_pair=self._certificate.current() if self._certificate else None,
             rewrites=self._policies.rewrites,
             tokenizer=TokenizerChoice(tokenizer.name, tokenizer.differs_from_file) if tokenizer else None,
             tokenizer_unavailable_reason=self._state.unavailable_reason,

@@ -11,7 +11,8 @@ from extproc.engines.manager import EngineManager
 from extproc.engines.open_files import raise_open_files_limit
 from extproc.engines.ports import EventSource
 from extproc.engines.sinks import Progress
-from extproc.gateway.server import Gateway
+from extproc.gateway.server import Gateway, SharedPort
+from extproc.gateway.tls import Certificate
 from extproc.load.outliers import OutlierDetector
 from extproc.picker import RequestReader
 from extproc.prompts.errors import LoadError
@@ -141,7 +142,10 @@ class Worker:
         )
         stack.callback(tokenizers.close)
         picker = RemotePicker(link, RequestReader(settings, self._policies, tokenizers.tokenize, metrics))
-        self._gateway = Gateway(settings, picker, metrics, checks, traces, self._config.shared_port)
+        key_pair = self._config.key_pair
+        self._certificate = Certificate(settings.cert_path, None, key_pair) if key_pair else None
+        shared = SharedPort(self._config.port, self._certificate)
+        self._gateway = Gateway(settings, picker, metrics, checks, traces, shared)
         stack.push_async_callback(self._gateway.stop)
 
         recorder = RemoteRecorder(link)
@@ -167,6 +171,8 @@ class Worker:
         await self._gateway.drain(seconds)
 
     def _set_view(self, view: RouterView) -> None:
+        if self._certificate and view.key_pair:
+            self._certificate.last_good = view.key_pair
         self._policies.rewrites = view.rewrites
         self._pool.update(view.endpoints)
         for endpoint in self._pool:

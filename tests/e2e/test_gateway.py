@@ -245,6 +245,7 @@ async def test_a_supplied_certificate_is_served_and_reloaded_when_it_rotates(rig
     assert await served() == first
     second = rotate()
     assert await served() == second
+    assert await picker.failing_after_next_check() == await picker.failing_after_next_check() == {}
     (tmp_path / "tls.key").write_bytes(tls.self_signed()[0])
     assert await served() == second
     assert "certificate" in await until(picker.failing)
