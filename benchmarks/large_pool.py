@@ -14,6 +14,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+import numpy as np
 import uvloop
 from aiohttp import web
 
@@ -36,7 +37,7 @@ ENGINES = 256
 WORKERS = 4
 CLIENTS = 16
 TURNS = 12  # Each client sends this many in one slice of the measurement.
-SLICES = 12
+SLICES = 10
 RUNNING_EACH = 8  # This many long requests run on each engine meanwhile.
 BUSY_ENGINES = 64
 STEPS_A_SECOND = 40
@@ -72,7 +73,8 @@ class Engines:
         """A new last message for a chat of which the engine holds `cached`."""
         body = chats.turn(history)
         ids = self.ids(body)
-        first = next(block for block in range(len(ids)) if ids[: 16 * block + 16] != cached[: 16 * block + 16])
+        common = min(len(ids), len(cached))
+        first = int(np.argmax(np.array(ids[:common]) != np.array(cached[:common]))) // 16
         hashes = [random.getrandbits(63) for _ in range(first, len(ids) // 16)]
         parent = hash(tuple(ids[: 16 * first]))
         self._announcements[body[-200:].decode()] = payload(
@@ -172,7 +174,7 @@ async def measure_turns(engines: Engines, chats: Chats, routers: list[tuple[Way,
 
 
 async def measure_blocks(replica, meter: Meter, busy: list[ScriptedEngine], seconds: int = 10) -> list[float]:
-    """The seconds that each process spends on a block that is stored or removed, with engines as busy as at full rate."""
+    """The seconds that each process spends on a stored or removed block, with these engines at their full rate."""
     traffic = [Traffic(seed) for seed in range(len(busy))]
 
     async def play(scripts: list[list[bytes]], duration: float) -> None:

@@ -1,13 +1,16 @@
 """Many requests through Envoy and two replicas, while a third of the clients cancel, engines restart and Redis pauses.
 
-It fails if a response is wrong, a request fails on an engine that was up, load is left behind, or memory grows.
+With --workers, workers are killed as well. It fails if a response is wrong, a request fails on an engine and a worker
+that were up, load is left behind, or memory grows.
 """
 
 import argparse
 import asyncio
 import json
 import math
+import os
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -20,7 +23,8 @@ import uvloop
 from benchmarks.common import machine, resident_bytes, show
 from extproc.sim import sample_text, write_demo_model
 from extproc.sim.model import load_model
-from tests.support.command import serve
+from tests.support import until
+from tests.support.command import serve, worker_pids
 from tests.support.redis import start_redis
 from tests.support.rig import CHAT, COMPLETIONS, Rig, chat, completion, spec
 
@@ -34,6 +38,7 @@ class Soak:
         self._model, self._front, self._rng, self.left = load_model(model), front, random.Random(0), requests
         self._openings = [sample_text(self._rng, 60) for _ in range(200)]
         self.down: dict[str, float] = {}  # Until when each engine was last down.
+        self.worker_killed_at = -math.inf
         self.counts: Counter[str] = Counter()
 
     async def client(self) -> None:
@@ -59,10 +64,15 @@ class Soak:
                     await response.content.readline()
                     response.close()
                     return "cancelled"
-                return "correct" if self._correct(body, await response.read()) else "CORRUPTED"
+                raw = await response.read()
+                if not raw.endswith(b"[DONE]\n\n") and began <= self.worker_killed_at:
+                    return "failed on a killed worker"
+                return "correct" if self._correct(body, raw) else "CORRUPTED"
         except TimeoutError:
             return "cancelled" if patience < 60 else "TIMED OUT"
         except aiohttp.ClientError as error:
+            if began <= self.worker_killed_at:
+                return "failed on a killed worker"
             # When an engine dies while its headers are with the picker, Envoy's own answer does not name it.
             reached = (e.address for e in self._engines if any(r.headers.get("x-soak") == tag for r in e.requests))
             endpoint = report.partition(";")[0].removeprefix("endpoint=") or next(reached, None)
@@ -78,6 +88,19 @@ class Soak:
         choices = [choice for event in events for choice in json.loads(event)["choices"]]
         said = "".join(each.get("text") or each.get("delta", {}).get("content") or "" for each in choices)
         return last == b"[DONE]" and said == "".join(map(model.answer_texts.get, model.answer(ids, OUTPUT_TOKENS)))
+
+    async def kill_workers(self, replicas: list) -> None:
+        """The first worker of each replica is spared, so that one lives long enough to show a leak."""
+        while self.left > 0:
+            await asyncio.sleep(2 * TROUBLE_SECONDS)
+            replica = self._rng.choice(replicas)
+            if others := worker_pids(replica)[1:]:
+                self.worker_killed_at = math.inf
+                os.kill(victim := self._rng.choice(others), signal.SIGKILL)
+                await until(lambda replica=replica, victim=victim: victim not in worker_pids(replica))
+                await asyncio.sleep(0.1)  # Envoy takes a moment to see that the connection has closed.
+                self.worker_killed_at = time.monotonic()
+                self.counts["workers killed"] += 1
 
     async def trouble(self, redis) -> None:
         while self.left > 0:
@@ -96,9 +119,9 @@ class Soak:
                 self.counts["Redis pauses"] += 1
 
 
-async def run(folder: str, requests: int) -> list[str]:
+async def run(folder: str, requests: int, workers: int) -> list[str]:
     """Returns what went wrong."""
-    async with Rig(str(write_demo_model(Path(folder)))) as rig:
+    async with Rig(str(write_demo_model(Path(folder))), workers) as rig:
         engines, redis = await rig.engines(4, seconds_per_output_token=0.002), await start_redis(rig, folder)
         flags = [*(f"--endpoint={spec(engine)}" for engine in engines), f"--tokenizer={rig.model}", "--debug-header"]
         replicas = [await serve(rig, *flags, env=redis.env, quiet=True) for _ in range(2)]
@@ -106,15 +129,20 @@ async def run(folder: str, requests: int) -> list[str]:
             await replica.listening(*engines)
         soak, began = Soak(rig.model, engines, await rig.front(*replicas), requests), time.monotonic()
         tenths = [[] for _ in range(10)]
+        weighed = {}
+        for number, replica in enumerate(replicas, 1):
+            weighed[f"Replica {number}"] = replica.process.pid
+            if workers:
+                weighed[f"A worker of replica {number}"] = worker_pids(replica)[0]
 
         async def weigh() -> None:
             while soak.left > 0:
-                tenths[9 - (soak.left - 1) * 10 // requests].append(
-                    [resident_bytes(each.process.pid) for each in replicas]
-                )
+                tenths[9 - (soak.left - 1) * 10 // requests].append([resident_bytes(pid) for pid in weighed.values()])
                 await asyncio.sleep(0.02)
 
-        await asyncio.gather(weigh(), soak.trouble(redis), *(soak.client() for _ in range(CLIENTS)))
+        await asyncio.gather(
+            weigh(), soak.trouble(redis), soak.kill_workers(replicas), *(soak.client() for _ in range(CLIENTS))
+        )
         for replica in replicas:
             await replica.settled()
         problems = [name for name in soak.counts if name.isupper()]
@@ -128,14 +156,15 @@ async def run(folder: str, requests: int) -> list[str]:
     memory = list(
         zip(*([statistics.median(each) / 2**20 for each in zip(*tenth, strict=True)] for tenth in tenths), strict=True)
     )
-    rows = [[number, *(f"{each:.1f}" for each in series)] for number, series in enumerate(memory, 1)]
-    show("Resident MiB in each tenth of the run", ["Replica", *range(1, 11)], rows)
+    rows = [[name, *(f"{each:.1f}" for each in series)] for name, series in zip(weighed, memory, strict=True)]
+    show("Resident MiB in each tenth of the run", ["Process", *range(1, 11)], rows)
     return problems + ["memory grew after warm-up" for series in memory if series[-1] > GROWTH * series[2]]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000, help="default: %(default)s")
-    count = parser.parse_args().requests
+    parser.add_argument("--workers", type=int, default=0, help="in each replica; with 2 or more, some are killed")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        raise SystemExit("\n".join(uvloop.run(run(temporary, count))) or 0)
+        raise SystemExit("\n".join(uvloop.run(run(temporary, options.requests, options.workers))) or 0)

@@ -186,6 +186,7 @@ class App:
             ready=lambda: self._ready,
             sequence=self._events.sequence,
             replicas=lambda: 1,
+            buffered_bytes=lambda: self.gateway.buffered_bytes,
         )
 
     def _build_gateway(self) -> None:

@@ -35,6 +35,7 @@ class State(Collector):
     sequence: Callable[[Endpoint], int | None]  # This gives the last event batch that was applied for an endpoint.
     replicas: Callable[[], int]
     workers: Callable[[], int] = lambda: 0  # This gives the number of worker processes that are serving.
+    buffered_bytes: Callable[[], int] = lambda: 0  # This gives the size of the request bodies that are being held.
 
     def json(self) -> dict[str, Any]:
         load = self.capacity.load()
@@ -44,6 +45,7 @@ class State(Collector):
             "workers": self.workers(),
             "saturation": self.saturation.mean(),
             "held": len(self.queue),
+            "buffered_bytes": self.buffered_bytes(),
             "hit_rate": self.metrics.hit_rate.value,
             "endpoints": [self._endpoint(endpoint, load) for endpoint in self.pool],
             "checks": [asdict(check) for check in self.checks.all()],

@@ -161,6 +161,10 @@ class Gateway(_Server):
             "--grpc-port", settings.listen_host, shared.port if shared else settings.grpc_port, credentials
         )
 
+    @property
+    def buffered_bytes(self) -> int:
+        return self._settings.max_buffered_bytes - self.buffer.free
+
     async def drain(self, seconds: float) -> None:
         """Accept no new streams, and give the running ones this long to end."""
         await self._accept_queue.close()

@@ -13,6 +13,9 @@ from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 
 _HEARTBEAT_SECONDS = 1.0
+# A message costs every replica about the same whatever it holds, so after each one the next changes may gather. This
+# must stay well below the part of a flow control time slice in which reservations reach the other replicas.
+_GATHER_SECONDS = 0.004
 _TIMEOUT_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
 _EFFECT = "Until then each replica sees only its own load. Cached blocks are still tracked exactly."
@@ -63,6 +66,7 @@ class Channel:
                 self._load.expire()
             with contextlib.suppress(RedisError):  # `listen` reports the failure when our heartbeat does not come back.
                 await self.flush(heartbeat)
+            await asyncio.sleep(_GATHER_SECONDS)
 
     async def flush(self, heartbeat: bool = True) -> None:
         self._has_news.clear()

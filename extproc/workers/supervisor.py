@@ -52,10 +52,12 @@ class _Worker:
     serving: bool = False
     missed_heartbeats: int = 0
     loop_lag: float = 0.0
+    buffered_bytes: int = 0
 
-    def heartbeat(self, loop_lag: float) -> None:
+    def heartbeat(self, loop_lag: float, buffered_bytes: int) -> None:
         self.missed_heartbeats = 0
         self.loop_lag = loop_lag
+        self.buffered_bytes = buffered_bytes
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -100,6 +102,10 @@ class Supervisor:
     def loop_lag(self) -> float:
         """How late the event loop of the busiest worker was at its last heartbeat."""
         return max((worker.loop_lag for worker in self._running()), default=0.0)
+
+    @property
+    def buffered_bytes(self) -> int:
+        return sum(worker.buffered_bytes for worker in self._running())
 
     def pids(self) -> list[int]:
         return [worker.process.pid for worker in self._running()]

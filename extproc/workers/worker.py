@@ -195,7 +195,7 @@ class Worker:
     async def _heartbeat(self) -> None:
         lag = 0.0
         while True:
-            self._link.notify("heartbeat", lag)
+            self._link.notify("heartbeat", lag, self._gateway.buffered_bytes)
             self._client.reload_api_key()
             due = time.monotonic() + _HEARTBEAT_SECONDS
             await asyncio.sleep(_HEARTBEAT_SECONDS)

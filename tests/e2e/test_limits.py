@@ -82,25 +82,33 @@ async def test_a_body_that_cannot_be_waited_for_is_routed_on_load_and_arrives_wh
 
     sending = asyncio.create_task(front.send("/v1/responses", upload()))
     await until(lambda: picker.metric(f'kvpick_fallbacks_total{{reason="{reason}"}}'))
-    assert picker.app.gateway.buffer.free == picker.app.settings.max_buffered_bytes
+    await buffered(picker, 0)
     assert (await front.send(CHAT, chat(text(20)))).status == 200
     go_on.set()
     assert (await sending).json["sha256"] == hashlib.sha256(b"".join(pieces)).hexdigest()
     await picker.settled()
 
 
+async def buffered(picker, size):
+    """Workers report their share with each heartbeat, so the figure may be a second old."""
+
+    async def check():
+        return (await picker.state())["buffered_bytes"] == size
+
+    await until(check)
+
+
 async def test_a_client_that_leaves_in_the_middle_of_its_body_frees_its_room(rig):
     _, picker, front = await rig.pool(1)
-    buffer, room = picker.app.gateway.buffer, picker.app.settings.max_buffered_bytes
 
     async def upload():
         yield b"x" * 1000
         await asyncio.Event().wait()
 
     sending = asyncio.create_task(front.send(CHAT, upload()))
-    await until(lambda: buffer.free == room - 1000)
+    await buffered(picker, 1000)
     sending.cancel()
-    await until(lambda: buffer.free == room)
+    await buffered(picker, 0)
 
 
 @pytest.mark.parametrize("size", [MAX_BATCH_BYTES + 1, 65 * 2**20])
