@@ -34,7 +34,7 @@ async def play(picker, engines: list[ScriptedEngine], scripts: list[list[bytes]]
         await asyncio.sleep(began + seconds * step / len(scripts[0]) - time.monotonic())
     await asyncio.sleep(began + seconds - time.monotonic())
     if any(scripts):
-        await asyncio.sleep(0.3)  # Asking for /state costs CPU, so the last events get time to be applied first.
+        await asyncio.sleep(1)  # Asking for /state costs CPU, so the last events get time to be applied first.
         await picker.settled(*engines)
     spent = [cpu_seconds(pid) - start for pid, start in zip(pids, before, strict=True)]
     assert await picker.metric("kvpick_event_gaps_total") + await picker.metric("kvpick_event_errors_total") == 0

@@ -24,6 +24,7 @@ class EventBudget:
         self.replay_ended = asyncio.Event()
         # Decoding a large message takes several times its size. Threads share the GIL, so taking turns costs nothing.
         self.large_decode = asyncio.Lock()
+        self.next_step = asyncio.Lock()  # Subscribers that wake together pass through this, one in a turn of the loop.
 
 
 class Account:

@@ -4,7 +4,7 @@ import contextlib
 import resource
 import sys
 
-# ZeroMQ takes four for a subscription and two for a replay, and there may be two HTTP connections.
+# A subscription takes five, a replay two, and the HTTP connection one.
 _FILES_PER_ENDPOINT = 8
 _OTHER_FILES = 128  # These are kept for the listening ports, the gateway's connections and Redis.
 _HIGHEST_LIMIT = 2**20  # The kernel refuses an unlimited number.

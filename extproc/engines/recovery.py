@@ -20,12 +20,13 @@ engine that has not reached that number.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sized
 from typing import Literal, Protocol
 
 from extproc.engines.sequencer import Sequencer
 from extproc.index.events import Batch
 from extproc.index.snapshot import Snapshot
+from extproc.load.pace import event_seconds
 from extproc.types import Endpoint
 
 # A peer may itself be a few batches behind when we first ask for its snapshot, so we ask more than once.
@@ -62,19 +63,21 @@ class Recovery:
         replay: Replay,
         apply: Callable[[], Awaitable[None]],
         snapshots: SnapshotSource,
+        pool: Sized,
     ) -> None:
         self._endpoint = endpoint
         self._sequencer = sequencer
         self._replay = replay
         self._apply = apply
         self._snapshots = snapshots
+        self._pool = pool
 
     async def fill_gap(self) -> Literal["replayed", "snapshot", "lost"]:
         await self.catch_up()
         if not self._sequencer.gap:
             return "replayed"
         for attempt in range(_SNAPSHOT_ATTEMPTS):
-            await asyncio.sleep(attempt * _SNAPSHOT_BACKOFF_SECONDS)
+            await asyncio.sleep(attempt * max(_SNAPSHOT_BACKOFF_SECONDS, event_seconds(len(self._pool)) / 2))
             snapshot = await self._snapshots.load_fresh(self._endpoint)
             await self._adopt(snapshot, confirmed=True)
             if not self._sequencer.gap:

@@ -1,13 +1,13 @@
 """Polls one engine over HTTP: its /metrics at the pool's pace, and its models and event ports at a tenth of that."""
 
 import asyncio
-import random
 from collections.abc import Sized
 
 from extproc.engines import gauges, info
 from extproc.engines.client import EngineClient
 from extproc.engines.sinks import EventSink, ScrapeSink
 from extproc.engines.subscriber import Subscriber
+from extproc.engines.turns import Turn
 from extproc.load.pace import scrape_seconds
 from extproc.types import Endpoint, EngineError
 
@@ -35,6 +35,7 @@ class Scraper:
         self._subscriber = subscriber
         self._last: gauges.Gauges | None = None
         self._idle = False
+        self._turn = Turn()
 
     @property
     def period(self) -> float:
@@ -43,7 +44,6 @@ class Scraper:
 
     async def run(self) -> None:
         scrapes_until_info = 0
-        share_of_period = random.random()  # Endpoints that join together would otherwise always be scraped together.
         while True:
             ports = None
             if scrapes_until_info:
@@ -53,8 +53,7 @@ class Scraper:
                 scrapes_until_info = _SCRAPES_BETWEEN_INFO
             self._subscriber.listen(await self._events.choose_source(self._endpoint, ports))
             await self.scrape()
-            await asyncio.sleep(max(share_of_period * self.period, scrape_seconds(1)))
-            share_of_period = 1
+            await asyncio.sleep(self._turn.delay(self.period))
 
     async def scrape(self) -> None:
         try:

@@ -13,17 +13,17 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from extproc.engines.budget import REPLAY_BYTES, Account
+from extproc.engines.low_water import LowWaterMark
+from extproc.engines.turns import Turn
+from extproc.load.pace import event_seconds
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _MESSAGE_OVERHEAD_BYTES = 600  # A decoded message's Python objects take this much, whatever its size.
 _MAX_MESSAGES_PER_READ = 2000
-# Applying a hundred events costs little more than applying one, so they are left to gather for a time that grows with
-# the pool. That keeps the number of reads in a second about the same.
-_GATHER_SECONDS_PER_ENDPOINT = 0.008
-_MAX_GATHER_SECONDS = 0.5
-_TIMER_GROUPS = 8  # Timers are rounded to this many times in a period, so that one turn of the loop serves several.
+_MIN_HOLD_SECONDS = 0.2  # With a shorter time, too few messages gather for `LowWaterMark` to pay.
+_HANDOVER_SECONDS = 0.004  # ZeroMQ gets this long to fetch the messages that the kernel has held.
 # ZeroMQ queues no more messages than this. Further ones wait in the connection, and then in the engine.
-_QUEUED_MESSAGES = 128
+_QUEUED_MESSAGES = 256
 _FLOOD_BYTES = 2**20
 _FLOOD_PAUSE_SECONDS = 1.0
 _RECONNECT_SECONDS = 3.0
@@ -80,6 +80,7 @@ class Subscription:
         self._inbox_bytes = 0
         self._taken_bytes = 0
         self._watching = False
+        self._turn = Turn()
         self._timer: asyncio.TimerHandle | None = None
         self._reconnect_timer: asyncio.TimerHandle | None = None
         self._pause_timer: asyncio.TimerHandle | None = None
@@ -87,11 +88,12 @@ class Subscription:
         self._recent_messages = 0
         self._recent_bytes = 0
         self._url = f"tcp://{address}"
+        self._mark = LowWaterMark(int(address.rpartition(":")[2]))
         with contextlib.ExitStack() as on_failure:
             self._socket = on_failure.enter_context(_open(context, zmq.SUB))
             self._socket.rcvhwm = _QUEUED_MESSAGES
             self._socket.subscribe(b"")
-            events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
             # pyzmq's default address is made from a file descriptor, which a later socket may get while it is in use.
             monitor_url = f"inproc://monitor-{secrets.token_hex(8)}"
             self._monitor = on_failure.enter_context(self._socket.get_monitor_socket(events, monitor_url))
@@ -106,6 +108,7 @@ class Subscription:
         for timer in (self._timer, self._reconnect_timer, self._pause_timer):
             if timer:
                 timer.cancel()
+        self._mark.detach()
         self._socket.disable_monitor()
         for socket in (self._socket, self._monitor):
             self._loop.remove_reader(socket.fileno())
@@ -135,6 +138,10 @@ class Subscription:
         self._taken_bytes = 0
 
     def _on_timer(self) -> None:
+        if self._mark.holding:
+            self._mark.hold(False)
+            self._timer = self._loop.call_later(_HANDOVER_SECONDS, self._on_timer)
+            return
         self._timer = None
         self._read()
         if self._recent_messages:
@@ -151,9 +158,9 @@ class Subscription:
         self._watch(self._recent_messages >= _QUEUED_MESSAGES or self._recent_bytes >= _FLOOD_BYTES)
         self._recent_messages = 0
         self._recent_bytes = 0
-        period = min(max(len(self._pool), 1) * _GATHER_SECONDS_PER_ENDPOINT, _MAX_GATHER_SECONDS)
-        grid = period / _TIMER_GROUPS
-        self._timer = self._loop.call_at(round((self._loop.time() + period) / grid) * grid, self._on_timer)
+        period = event_seconds(len(self._pool))
+        self._mark.hold(self.connected and period >= _MIN_HOLD_SECONDS and not self._watching)
+        self._timer = self._loop.call_later(self._turn.delay(period), self._on_timer)
 
     def _watch(self, wanted: bool) -> None:
         if wanted and not self._watching:
@@ -192,13 +199,17 @@ class Subscription:
 
     def _read_monitor(self) -> None:
         for frames in _messages(self._monitor):
-            event = parse_monitor_message([frame.bytes for frame in frames])["event"]
-            self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            message = parse_monitor_message([frame.bytes for frame in frames])
+            if message["event"] == zmq.EVENT_CONNECTED:
+                self._mark.attach(message["value"])
+                continue
+            self.connected = message["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
             if self._reconnect_timer:
                 self._reconnect_timer.cancel()
             if self.connected:
                 self.connections += 1
             else:
+                self._mark.detach()
                 self._reconnect_timer = self._loop.call_later(_RECONNECT_SECONDS, self._reconnect)
             self._wake()
 
@@ -213,6 +224,7 @@ class Subscription:
         self._reconnect()
 
     def _disconnect(self) -> None:
+        self._mark.detach()
         with contextlib.suppress(zmq.ZMQError):
             self._socket.disconnect(self._url)
 

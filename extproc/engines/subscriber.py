@@ -57,7 +57,7 @@ class Subscriber:
             self.sequencer.started = progress.position.started
         else:
             self.sequencer.restart()  # Our predecessor died in the middle of a batch, so the index is built again.
-        self._recovery = Recovery(endpoint, self.sequencer, self._replay, self.apply, sink)
+        self._recovery = Recovery(endpoint, self.sequencer, self._replay, self.apply, sink, budget.pool)
         self._reported = progress
         self._status = progress.status
         self._loaded = progress.loaded
@@ -106,6 +106,8 @@ class Subscriber:
         self._wake.set()  # If this loop is restarted after an error, the socket does not signal its unread messages.
         while True:
             await self._wake.wait()
+            async with self._budget.next_step:
+                await asyncio.sleep(0)
             self._wake.clear()
             try:
                 await self._step(read_start_time)
@@ -113,8 +115,6 @@ class Subscriber:
                 self._account.hold_replayed(0)
                 if self._subscription:
                     self._subscription.release()
-            if self._wake.is_set():
-                await asyncio.sleep(0)
 
     async def decode(self, payload: bytes) -> Batch:
         self._bytes_since_yield += len(payload) + _MESSAGE_COST_BYTES

@@ -95,7 +95,7 @@ class BlockTable:
         tokens = np.frombuffer(events.tokens, np.uint32)
         keyed_hashes, rows = distinct(self._hasher.keyed_hashes(np.frombuffer(events.hashes, np.uint64)))
         _, before = self._table.read(keyed_hashes)
-        entries = np.frombuffer(bytearray(before.view(np.uint8)), ENTRY)  # `copy` is slow for records.
+        entries = np.frombuffer(bytearray(np.frombuffer(before, np.uint8)), ENTRY)  # `copy` is slow for records.
         stored = np.zeros(len(entries), bool)
         working = _WorkingCopy(keyed_hashes, entries, stored, [], in_flight, _MAX_ANCHOR_SEARCHES if in_flight else 0)
         self._apply_count += 1

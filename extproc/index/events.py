@@ -64,7 +64,7 @@ RUN = np.dtype(
         ("opaque_from", "i4"),  # This is -1 if no block is opaque.
     ]
 )
-pack_run = struct.Struct(f"{RUN.itemsize // 4}i").pack
+_pack_run = struct.Struct(f"{RUN.itemsize // 4}i").pack
 
 
 @dataclass(slots=True)
@@ -126,10 +126,10 @@ def _pack_one(event: BlockEvent) -> PackedEvents:
         return PackedEvents(b"", b"", b"", {})
     hashes = np.array(event.hashes, np.uint64).tobytes()
     if isinstance(event, BlockRemoved):
-        return PackedEvents(pack_run(False, event.tier, event.group, len(event.hashes), False, 0, -1), hashes, b"", {})
+        return PackedEvents(_pack_run(False, event.tier, event.group, len(event.hashes), False, 0, -1), hashes, b"", {})
     block_size = event.block_size if len(event.tokens) else 0
     opaque_from = -1 if event.opaque_from is None else event.opaque_from
-    run = pack_run(True, event.tier, event.group, len(event.hashes), event.parent is not None, block_size, opaque_from)
+    run = _pack_run(True, event.tier, event.group, len(event.hashes), event.parent is not None, block_size, opaque_from)
     if event.parent is not None:
         return PackedEvents(run, struct.pack("Q", event.parent) + hashes, event.tokens.tobytes(), {})
     roots = {0: (event.adapter, event.salt)} if event.adapter or event.salt is not None else {}

@@ -4,14 +4,14 @@ A usual message is small, has every field in its expected type, and stores only 
 tokens and their parent. Any other message is left whole to `decoding`, which gives the same result for these too.
 """
 
-import struct
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
-from extproc.index.events import STEP_BLOCKS, Batch, PackedEvents, Tier, pack_run
+from extproc.index.events import RUN, STEP_BLOCKS, Batch, PackedEvents, Tier
 
 MAX_USUAL_BYTES = 256 * 2**10  # Whatever such a message holds, the typed decoders take a few milliseconds at most.
 # A dense cache group keeps every block of a prompt. Sliding-window and state-space groups are sparse: they skip blocks,
@@ -19,25 +19,25 @@ MAX_USUAL_BYTES = 256 * 2**10  # Whatever such a message holds, the typed decode
 DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 
 _LOW_64_BITS = 2**64 - 1
-_GPU = int(Tier.GPU)  # An enum is slow to look up, and this is needed for every run.
+_RUN_FIELDS = len(RUN.names or ())
+_LAST_BLOCKS = (RUN.names or ()).index("blocks") - _RUN_FIELDS  # The place of the last run's number of blocks.
 _Group = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+# msgspec makes no new string for a literal. Any other medium is rare enough for `decoding`.
+_Medium = Literal["GPU", "CPU", "CPU_PINNED", "DISK", "STORAGE", "EXTERNAL"]
 _OneName = tuple[str]
-# What the events of one run share: the medium, the cache group and the block size, which is None for removals.
-_Kind = tuple[str | None, int | None, int | None]
 
 
 class _Stored(msgspec.Struct, tag="BlockStored", gc=False):
     """The fields are in the order that they have in an event that is sent as an array."""
 
-    stores: ClassVar[bool] = True
-    block_hashes: list[int | bytes]
+    block_hashes: tuple[int | bytes, ...]
     parent_block_hash: int | bytes | None = None
     token_ids: list[int] | None = None
     block_size: int | None = None
     lora_id: int | None = None
-    medium: str | None = None
+    medium: _Medium | None = None
     lora_name: str | None = None
-    extra_keys: list[_OneName | None] | None = None
+    extra_keys: tuple[_OneName | None, ...] | None = None
     group_idx: _Group | None = None
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: int | None = None
@@ -45,9 +45,8 @@ class _Stored(msgspec.Struct, tag="BlockStored", gc=False):
 
 
 class _Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
-    stores: ClassVar[bool] = False
-    block_hashes: list[int | bytes]
-    medium: str | None = None
+    block_hashes: tuple[int | bytes, ...]
+    medium: _Medium | None = None
     group_idx: _Group | None = None
 
 
@@ -69,6 +68,7 @@ class _Arrays(msgspec.Struct, array_like=True, gc=False):
     events: list[_StoredArray | _RemovedArray]
 
 
+_REMOVED = {_Removed, _RemovedArray}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(_Maps), msgspec.msgpack.Decoder(_Arrays)]
 
 
@@ -77,12 +77,12 @@ def decode_usual(*payloads: bytes) -> Batch | None:
     if sum(map(len, payloads)) > MAX_USUAL_BYTES:
         return None
     for decoder in _DECODERS:
+        stamps: list[float] = []
         try:
-            messages = list(map(decoder.decode, payloads))
-            packed = _pack(chain.from_iterable([message.events for message in messages]))
-        except (ValueError, RecursionError, struct.error):
+            packed = _pack(chain.from_iterable(_events(decoder, payloads, stamps)))
+        except (ValueError, OverflowError, RecursionError):
             continue
-        return Batch(messages[-1].stamp, [packed], first_stamp=messages[0].stamp) if packed else None
+        return Batch(stamps[-1], [packed], first_stamp=stamps[0]) if packed else None
     return None
 
 
@@ -97,67 +97,74 @@ def read_tier(medium: str | None) -> Tier:
     return Tier.CPU if medium.upper().startswith("CPU") else Tier.STORAGE
 
 
-def _pack(events: Iterable[Any]) -> PackedEvents | None:
-    """Engines send many events of one block each, so an event that continues the last run is merged into it."""
-    runs: list[bytes] = []
-    hashes: list[Any] = []
-    tokens: list[int] = []
-    roots: dict[int, tuple[str | None, str | None]] = {}
-    # The run that is still open is described by these three.
-    kind: _Kind | None = None
-    start = 0
-    has_parent = False
-    for event in events:
-        if not event.stores:
-            event_kind: _Kind = (event.medium, event.group_idx, None)
-            if event_kind == kind:
-                hashes += event.block_hashes
-                continue
-            parent = None
-            continues = False
-        elif event.kv_cache_spec_kind not in DENSE_KINDS:
-            continue
-        elif _is_usual(event):
-            parent = event.parent_block_hash
-            event_kind = (event.medium, event.group_idx, event.block_size if event.token_ids else 0)
-            continues = event_kind == kind and parent == hashes[-1]
-            tokens += event.token_ids or ()
-        else:
-            return None
+_TIERS = {medium: int(read_tier(medium)) for medium in (None, *get_args(_Medium))}
 
-        if not continues:
-            if kind:
-                runs.append(_run(kind, len(hashes) - start, has_parent))
-            has_parent = parent is not None
-            if has_parent:
+
+def _events(decoder: msgspec.msgpack.Decoder[Any], payloads: Iterable[bytes], stamps: list[float]) -> Iterator[Any]:
+    """Each message is decoded only when the last is done with, so that the same memory stays in the CPU's cache."""
+    for payload in payloads:
+        message = decoder.decode(payload)
+        stamps.append(message.stamp)
+        yield message.events
+
+
+def _pack(events: Iterable[Any]) -> PackedEvents | None:
+    """Engines send many events of one block each, so an event that continues the last run is merged into it.
+
+    This loop runs for every event of every engine, so it calls nothing for the commonest ones.
+    """
+    runs: list[int] = []  # The fields of each RUN record.
+    hashes: list[Any] = []
+    tokens = array("I")
+    roots: dict[int, tuple[str | None, str | None]] = {}
+    # These describe the last run.
+    medium = None
+    group = None
+    block_size = None
+    removing = False
+    for event in events:
+        block_hashes = event.block_hashes
+        if type(event) in _REMOVED:
+            if removing and event.medium == medium and event.group_idx == group:
+                runs[_LAST_BLOCKS] += len(block_hashes)
+            else:
+                medium = event.medium
+                group = event.group_idx
+                block_size = None
+                removing = True
+                runs += (False, _TIERS[medium], group or 0, len(block_hashes), False, 0, -1)
+            hashes += block_hashes
+            continue
+
+        if event.kv_cache_spec_kind not in DENSE_KINDS:
+            continue
+        token_ids = event.token_ids or []
+        size = (event.block_size or 0) if token_ids else 0
+        if not block_hashes or len(token_ids) != len(block_hashes) * size:
+            return None
+        # vLLM repeats the adapter's name as each block's extra key. Any other is a salt or a media item.
+        if not event.lora_name and (event.lora_id or (event.extra_keys and any(event.extra_keys))):
+            return None
+        parent = event.parent_block_hash
+        if size == block_size and parent == hashes[-1] and event.medium == medium and event.group_idx == group:
+            runs[_LAST_BLOCKS] += len(block_hashes)
+        else:
+            medium = event.medium
+            group = event.group_idx
+            block_size = size
+            removing = False
+            if parent is not None:
                 hashes.append(parent)
-            elif event.stores and event.lora_name:
-                roots[len(runs)] = (event.lora_name, None)
-            kind = event_kind
-            start = len(hashes)
-        hashes += event.block_hashes
-    if kind:
-        runs.append(_run(kind, len(hashes) - start, has_parent))
+            elif event.lora_name:
+                roots[len(runs) // _RUN_FIELDS] = (event.lora_name, None)
+            runs += (True, _TIERS[medium], group or 0, len(block_hashes), parent is not None, size, -1)
+        hashes += block_hashes
+        tokens.fromlist(token_ids)
     if len(hashes) > STEP_BLOCKS:
         return None
 
     try:
-        packed_hashes = struct.pack(f"{len(hashes)}Q", *hashes)
-    except struct.error:
-        packed_hashes = struct.pack(f"{len(hashes)}Q", *read_hashes(hashes))
-    return PackedEvents(b"".join(runs), packed_hashes, struct.Struct(f"{len(tokens)}I").pack(*tokens), roots)
-
-
-def _is_usual(event: _Stored) -> bool:
-    if not event.block_hashes or (event.lora_id and not event.lora_name):
-        return False
-    if event.token_ids and len(event.token_ids) != len(event.block_hashes) * (event.block_size or 0):
-        return False
-    # vLLM repeats the adapter's name for each block. Any other extra key is a salt or a media item.
-    return not event.extra_keys or bool(event.lora_name) or not any(event.extra_keys)
-
-
-def _run(kind: _Kind, blocks: int, has_parent: bool) -> bytes:
-    medium, group, block_size = kind
-    tier = _GPU if medium == "GPU" else read_tier(medium)
-    return pack_run(block_size is not None, tier, group or 0, blocks, has_parent, block_size or 0, -1)
+        packed_hashes = array("Q", hashes)
+    except (TypeError, OverflowError):
+        packed_hashes = array("Q", read_hashes(hashes))
+    return PackedEvents(array("i", runs).tobytes(), packed_hashes.tobytes(), tokens.tobytes(), roots)

@@ -17,7 +17,7 @@ from extproc.types import Words
 
 _MIN_CAPACITY = 64
 _GROWTH = 1.3
-_PLANNED_LOAD = 0.77
+_PLANNED_LOAD = 0.7
 _MAX_LOAD = 0.8
 _MAX_PEAK_LOAD = 0.95  # One write may fill the table this far, since its removals usually make up for its additions.
 

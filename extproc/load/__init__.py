@@ -5,7 +5,7 @@
 - `pending`: finds prompts in flight that share a prefix with a new one.
 - `caches`: joins the index to the prompts in flight, for lookups and for KV events.
 - `capacity`: corrects the tracked load with the engines' own gauges.
-- `pace`: how often those gauges are read.
+- `pace`: how often those gauges and the KV events are read.
 - `outliers`: ejects endpoints whose requests fail.
 - `accuracy`: counts how well events and cache hits match what we expected.
 """

@@ -85,6 +85,27 @@ async def test_replays_larger_than_their_budget_take_turns_and_lose_nothing(rig,
     await until(lambda: not replica.app._events.readers._budget.replayed)
 
 
+@pytest.mark.parametrize("workers", [0])
+async def test_events_that_the_kernel_holds_back_all_come_even_across_a_restart(rig, monkeypatch):
+    monkeypatch.setattr("extproc.engines.sockets.event_seconds", lambda _: 0.2)
+    engine = await rig.enter_async_context(ScriptedEngine())
+    replica = await rig.picker([], endpoint=(engine.spec(),))
+    (connection,) = replica.app._events.readers._connections.values()
+    mark = connection.subscriber._subscription._mark
+
+    async def held():
+        await engine.publish(stored(ids(16)))
+        return mark.holding
+
+    for _ in range(2):
+        await engine.subscribed()
+        await until(held)
+        await engine.publish(stored(ids(16)))
+        await replica.settled(engine)
+        assert (await replica.endpoints())[engine.address]["blocks"] == engine.sequence + 1
+        engine.restart()
+
+
 def limited(option, files):
     return ["sh", "-c", f'ulimit {option} {files} && exec {shlex.join(KVPICK)} "$@"', "sh"]
 
