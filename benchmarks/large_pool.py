@@ -30,7 +30,7 @@ from tests.support import RECORDINGS, until
 from tests.support.command import serve, worker_pids
 from tests.support.fleets import hashes_of, payload, stored
 from tests.support.redis import start_redis
-from tests.support.rig import CHAT, DUPLEX, Rig, chat
+from tests.support.rig import CHAT, DUPLEX, MODEL, Rig, chat
 from tests.support.scripted import ScriptedEngine
 
 ENGINES = 256
@@ -60,7 +60,7 @@ class Engines:
         engines = [ScriptedEngine() for _ in range(count)]
         for engine in engines:
             engine.page = page.replace('blocks="128"', f'blocks="{CACHE_BLOCKS}"').replace('size="32"', 'size="16"')
-            engine.routes = [web.post(CHAT, partial(self._answer, engine))]
+            engine.routes = [web.post(CHAT, partial(self._answer, engine)), web.get("/v1/models", _list_models)]
             await rig.enter_async_context(engine)
         self.all += engines
         return engines
@@ -97,6 +97,10 @@ class Engines:
             self.running += 1
             await asyncio.Event().wait()
         return response
+
+
+async def _list_models(_: web.Request) -> web.Response:
+    return web.json_response({"data": [{"id": MODEL}]})
 
 
 class Meter:

@@ -14,8 +14,8 @@ from extproc.telemetry.metrics import Metrics
 
 _HEARTBEAT_SECONDS = 1.0
 # A message costs every replica about the same whatever it holds, so after each one the next changes may gather. This
-# must stay well below the part of a flow control time slice in which reservations reach the other replicas.
-_GATHER_SECONDS = 0.004
+# must stay below the part of a flow control time slice in which reservations reach the other replicas.
+_GATHER_SECONDS = 0.01
 _TIMEOUT_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
 _EFFECT = "Until then each replica sees only its own load. Cached blocks are still tracked exactly."

@@ -1,7 +1,8 @@
 """Calls between the router and one worker, over a socket pair.
 
-Both ends are our own processes, and nothing else can reach the socket, so messages are pickled. All the messages of
-one turn of the event loop travel in one frame, which makes each one cheaper just when the replica is busiest.
+Both ends are our own processes, and nothing else can reach the socket, so messages are pickled. Waking the other
+process costs more than most messages do, so they travel in batches. A call or an answer goes at the end of the current
+turn of the event loop. A notification goes with the next of those, or after a few milliseconds.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ log = structlog.get_logger()
 Handlers = Mapping[str, Callable[..., Any]]
 
 _LENGTH_BYTES = 4
+_NOTIFICATION_DELAY_SECONDS = 0.01
 # These two names are answers to a call. Any other name is that of a handler.
 _RESULT = ""
 _ERROR = "!"
@@ -45,6 +47,8 @@ class Link(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._outgoing: list[tuple[str, int, Any]] = []  # Each is a name, a call's id or 0, and the arguments.
+        self._urgent = False  # Whether a call or an answer is among the outgoing messages.
+        self._timer: asyncio.TimerHandle | None = None
         self._call_ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -102,7 +106,8 @@ class Link(asyncio.Protocol):
                     self._resolve(call_id, name, payload)
                 else:
                     self._handle(name, call_id, payload)
-        self._flush()  # Answers go at once, which saves a turn of the event loop.
+        if self._urgent:
+            self._flush()  # Answers go at once, which saves a turn of the event loop.
 
     def _resolve(self, call_id: int, name: str, payload: Any) -> None:
         future = self._calls.pop(call_id)
@@ -145,11 +150,18 @@ class Link(asyncio.Protocol):
     def _send(self, name: str, call_id: int, payload: Any) -> None:
         if self.closed.is_set():
             return
-        if not self._outgoing:
-            asyncio.get_running_loop().call_soon(self._flush)
         self._outgoing.append((name, call_id, payload))
+        if call_id and not self._urgent:
+            self._urgent = True
+            asyncio.get_running_loop().call_soon(self._flush)
+        elif not self._urgent and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_NOTIFICATION_DELAY_SECONDS, self._flush)
 
     def _flush(self) -> None:
+        self._urgent = False
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         if self._outgoing and self._transport and not self._transport.is_closing():
             messages = self._outgoing
             self._outgoing = []

@@ -26,7 +26,7 @@ from extproc.workers.router_side import RouterServices, WorkerChecks, WorkerEngi
 log = structlog.get_logger()
 
 _MAX_AUTO_WORKERS = 16  # One router cannot keep more than about this many busy.
-_SYNC_SECONDS = 0.02
+_SYNC_SECONDS = 0.05
 _RESTART_DELAY_SECONDS = 0.5  # Without a pause, a worker that cannot start would take a whole core.
 _STOP_SECONDS = 5.0
 # A worker sends a heartbeat every second. It is killed after missing this many, or more while it starts.
@@ -120,8 +120,9 @@ class Supervisor:
 
     async def set_ready(self, ready: bool) -> None:
         self._ready = ready
-        for worker in self._running():
-            worker.link.notify("set_ready", ready)
+        calls = [worker.link.call("set_ready", ready) for worker in self._running() if worker.serving]
+        # A worker that hangs must not hold up the health port or the drain.
+        await asyncio.wait([asyncio.gather(*calls, return_exceptions=True)], timeout=1)
 
     async def drain(self, seconds: float) -> None:
         """Accept no new streams, and give the running ones this long to end. Workers go on reading their engines."""
