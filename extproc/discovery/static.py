@@ -1,6 +1,7 @@
 """A pool without Kubernetes, whose endpoints come from `--endpoint` flags and from `--endpoints-file`."""
 
 import asyncio
+import functools
 import ipaddress
 import re
 import socket
@@ -21,8 +22,10 @@ _ENDS_IN_NUMBER = re.compile(r"(?:.*\.)?(?:\d+|0x[0-9a-f]+)", re.I)
 _RELOAD_SECONDS = 1.0
 # A file is blank for a moment while it is rewritten, so it counts as empty only after this many blank reads in a row.
 _BLANK_READS_TO_EMPTY = 3
+_CACHED_LINES = 4096  # The same lines are parsed every second, which is costly in a large pool.
 
 
+@functools.lru_cache(_CACHED_LINES)
 def parse_endpoint(text: str) -> EndpointSpec:
     """Parse one `--endpoint` value, or one line of the file. Raises ValueError with a message for the user."""
     address, *options = (piece.strip() for piece in text.split(","))
@@ -54,6 +57,11 @@ def _parse_options(options: list[str]) -> dict[str, str]:
             raise ValueError(f"{name}= is given twice")
         values[name] = value
     return values
+
+
+@functools.lru_cache(_CACHED_LINES)
+def _normal_ip_address(host: str) -> str:
+    return str(ipaddress.ip_address(host))
 
 
 class StaticPool:
@@ -132,7 +140,7 @@ class StaticPool:
         still lists that address, and also while DNS fails.
         """
         try:
-            return str(ipaddress.ip_address(host))
+            return _normal_ip_address(host)
         except ValueError:
             if _ENDS_IN_NUMBER.fullmatch(host):
                 raise

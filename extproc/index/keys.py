@@ -38,6 +38,7 @@ class BlockHasher:
             return hmac.digest(secret, b"kvpick " + purpose, "sha256")[:16]
 
         self._root_key = derive(b"root")
+        self._base_model_root = self._derive_root(None, None, "tokens")
         self._hash_cipher = Cipher(algorithms.AES(derive(b"name")), modes.ECB()).encryptor()
         self._chain_cipher = Cipher(algorithms.AES(derive(b"chain")), modes.CBC(bytes(16))).encryptor()
         self._last_output = 0  # The last 16 bytes that `_chain_cipher` produced.
@@ -46,6 +47,11 @@ class BlockHasher:
 
     def root(self, adapter: str | None, salt: str | None, space: str = "tokens") -> bytes:
         """The state that a chain starts from. Each `space` has its own keys, so raw bytes cannot match token ids."""
+        if adapter is None and salt is None and space == "tokens":
+            return self._base_model_root
+        return self._derive_root(adapter, salt, space)
+
+    def _derive_root(self, adapter: str | None, salt: str | None, space: str) -> bytes:
         return hmac.digest(self._root_key, json.dumps([space, adapter, salt]).encode(), "sha256")[:16]
 
     def extend(self, state: bytes, tokens: Tokens, block_size: int) -> Words:

@@ -2,7 +2,8 @@
 
 Both ends are our own processes, and nothing else can reach the socket, so messages are pickled. Waking the other
 process costs more than most messages do, so they travel in batches. A call or an answer goes at the end of the current
-turn of the event loop. A notification goes with the next of those, or after a few milliseconds.
+turn of the event loop. A notification, or a call that is not urgent, goes with the next of those, or after a few
+milliseconds.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ log = structlog.get_logger()
 Handlers = Mapping[str, Callable[..., Any]]
 
 _LENGTH_BYTES = 4
-_NOTIFICATION_DELAY_SECONDS = 0.01
+_MAX_DELAY_SECONDS = 0.01
 # These two names are answers to a call. Any other name is that of a handler.
 _RESULT = ""
 _ERROR = "!"
@@ -47,7 +48,7 @@ class Link(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._outgoing: list[tuple[str, int, Any]] = []  # Each is a name, a call's id or 0, and the arguments.
-        self._urgent = False  # Whether a call or an answer is among the outgoing messages.
+        self._urgent = False  # Whether any outgoing message is urgent.
         self._timer: asyncio.TimerHandle | None = None
         self._call_ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[Any]] = {}
@@ -63,9 +64,9 @@ class Link(asyncio.Protocol):
 
     def notify(self, name: str, *arguments: Any) -> None:
         """Call a handler of the other process, without waiting for it."""
-        self._send(name, 0, arguments)
+        self._send(name, 0, arguments, urgent=False)
 
-    def call(self, name: str, *arguments: Any) -> asyncio.Future[Any]:
+    def call(self, name: str, *arguments: Any, urgent: bool = True) -> asyncio.Future[Any]:
         """Call a handler of the other process. The future gives its result, or raises LinkError."""
         future = asyncio.get_running_loop().create_future()
         if self.closed.is_set():
@@ -73,7 +74,7 @@ class Link(asyncio.Protocol):
             return future
         call_id = next(self._call_ids)
         self._calls[call_id] = future
-        self._send(name, call_id, arguments)
+        self._send(name, call_id, arguments, urgent)
         return future
 
     def connection_made(self, transport: Any) -> None:
@@ -147,15 +148,15 @@ class Link(asyncio.Protocol):
         if call_id:
             self._send(_ERROR, call_id, error)
 
-    def _send(self, name: str, call_id: int, payload: Any) -> None:
+    def _send(self, name: str, call_id: int, payload: Any, urgent: bool = True) -> None:
         if self.closed.is_set():
             return
         self._outgoing.append((name, call_id, payload))
-        if call_id and not self._urgent:
+        if urgent and not self._urgent:
             self._urgent = True
             asyncio.get_running_loop().call_soon(self._flush)
         elif not self._urgent and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_NOTIFICATION_DELAY_SECONDS, self._flush)
+            self._timer = asyncio.get_running_loop().call_later(_MAX_DELAY_SECONDS, self._flush)
 
     def _flush(self) -> None:
         self._urgent = False

@@ -82,7 +82,7 @@ class RemoteRecorder:
         self._link.notify("merge_history", endpoint.slot, snapshot, blocks_too)
 
     async def apply(self, endpoint: Endpoint, events: Sequence[Event], progress: Progress) -> None:
-        await self._link.call("apply", endpoint.slot, events, progress)
+        await self._link.call("apply", endpoint.slot, events, progress, urgent=False)
 
     async def choose_source(self, endpoint: Endpoint, reported: ReportedPorts | None) -> EventSource | None:
         source: EventSource | None = await self._link.call("choose_source", endpoint.slot, reported)
