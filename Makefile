@@ -32,6 +32,8 @@ bench: bench-setup
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.following
+	$(BIN)/python -m benchmarks.large_pool
+	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.fleet $(addprefix --trace ,$(TRACES))
 
