@@ -55,6 +55,11 @@ async def test_names_under_kubernetes(rig, redis, tmp_path):
     flags.append(f"--kv-events-port={engine.spec().rpartition('=')[2]}")
     picker = await serve(rig, *flags, env=redis.env | {"KUBECONFIG": await start_api(rig, tmp_path, engine)})
     await picker.ready()
+
+    async def sharing():
+        return any(check["name"] == "redis" and check["ok"] for check in (await picker.state())["checks"])
+
+    await until(sharing)
     await (await rig.front(picker)).send(COMPLETIONS, completion([1]))
 
     async def booking():

@@ -262,7 +262,11 @@ async def test_a_gateway_falls_back_along_the_list_and_the_load_follows(rig):
     async with front.open(CHAT, body) as reply:
         await reply.content.readline()
         assert spare.requests[-1].headers[DESTINATION] == f"{warm.address},{spare.address}"
-        assert [each["in_flight"] for each in (await picker.endpoints()).values()] == [0, 1]
+
+        async def moved():
+            return [each["in_flight"] for each in (await picker.endpoints()).values()] == [0, 1]
+
+        await until(moved)
 
 
 @pytest.mark.parametrize("on", [True, False])

@@ -177,7 +177,11 @@ async def test_the_reservation_moves_to_the_endpoint_that_served(rig):
     other.gate.clear()
     async with front.open(CHAT, chat("Hello", stream=True), headers={"subset": picked.address}) as reply:
         await reply.content.readline()
-        assert [each["in_flight"] for each in (await picker.endpoints()).values()] == [0, 1]
+
+        async def moved():
+            return [each["in_flight"] for each in (await picker.endpoints()).values()] == [0, 1]
+
+        await until(moved)
 
 
 @both_modes

@@ -165,9 +165,9 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
     while message := await listener.get_message(timeout=0):
         seen += [(message["data"], message["channel"])] * (message["type"] == "pmessage")
     await listener.aclose()
-    assert len(seen) > 40
     envelope = Envelope(redis.settings["index_secret"].encode())
     opened = b"".join(bytes(envelope.decrypt(value, place.decode(), msgspec.Raw)) for value, place in seen)
+    assert opened.count(engine.address.encode()) > 30  # Each routed request names its endpoint.
     for telling in (b"tenant-", b"MMMMMM", b"M\0\0\0M\0\0\0"):
         assert telling not in opened
     names, _ = replica.app.parts.index[next(iter(replica.app.parts.pool))].blocks.items()
