@@ -18,8 +18,8 @@ from extproc.load.pending import PendingPrefixes
 from extproc.types import BlockKeys, Clock, Endpoint, Floats, Outcome, Overlap, RequestKeys, Words
 
 _EVENT_GRACE_SECONDS = 2.0  # An ended request's events get this long to arrive.
-# Estimating prefill visits every endpoint that needs it, so it is done no more often than an engine finishes a step.
-_ESTIMATE_SECONDS = 0.025
+# Estimating prefill visits every endpoint that needs it, so the more there are, the less often it is done.
+_ESTIMATE_SECONDS_PER_ENDPOINT = 0.0001
 _MAX_PROMPTS = 16  # Prompts are compared in pairs, so the rest of a larger batch is tracked by its length alone.
 _MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
 
@@ -76,7 +76,7 @@ class LoadTracker:
     def totals(self) -> Floats:
         """A column for each slot. The rows are requests, distinct prompt tokens, queued tokens and attention pairs."""
         if self._estimated and (now := self._clock()) >= self._next_estimate:
-            self._next_estimate = now + _ESTIMATE_SECONDS
+            self._next_estimate = now + _ESTIMATE_SECONDS_PER_ENDPOINT * len(self._estimated)
             for load in list(self._estimated):
                 load.estimate_progress(now)
                 self._update_totals(load)
