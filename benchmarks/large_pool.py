@@ -7,7 +7,9 @@ at a rate that fits, and `benchmarks.sizing` adds them up.
 import argparse
 import asyncio
 import json
+import os
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -37,7 +39,7 @@ ENGINES = 256
 WORKERS = 4
 CLIENTS = 16
 TURNS = 12  # Each client sends this many in one slice of the measurement.
-SLICES = 10
+SLICES = 16
 RUNNING_EACH = 8  # This many long requests run on each engine meanwhile.
 BUSY_ENGINES = 64
 STEPS_A_SECOND = 40
@@ -143,21 +145,22 @@ async def keep_running(rig: Rig, engines: Engines, way: Way, chats: Chats) -> No
     async def run(body: bytes) -> None:
         await way.client.send(CHAT, body, headers={"x-chunks": "1", "x-keep-running": "1"}, timeout=None)
 
+    before = engines.running
     for number in range(ENGINES * RUNNING_EACH):
         body = json.dumps(chat(system, "Yes.", str(number), stream=True)).encode()
         rig.callback(asyncio.create_task(run(body)).cancel)
         if not number % 32:
-            await until(lambda number=number: engines.running >= number)
-    await until(lambda: engines.running == ENGINES * RUNNING_EACH)
+            await until(lambda number=number: engines.running >= before + number)
+    await until(lambda: engines.running == before + ENGINES * RUNNING_EACH)
 
 
 async def measure_turns(engines: Engines, chats: Chats, routers: list[tuple[Way, Meter, list[ScriptedEngine]]]):
     """For each router, the seconds that each of its metered processes spends on a warm 8k turn."""
     histories = [chats.history(8192) for _ in range(CLIENTS)]
     cached = [engines.ids(chats.turn(history)) for history in histories]
-    for _, _, pool in routers:
-        for number, ids in enumerate(cached):
-            await pool[number * 7 % len(pool)].publish(stored(ids, hashes_of(ids)))
+    for number, ids in enumerate(cached):
+        for engine in {pool[number * 7 % len(pool)] for _, _, pool in routers}:
+            await engine.publish(stored(ids, hashes_of(ids)))
 
     async def client(way: Way, bodies: list[bytes]) -> None:
         for body in bodies:
@@ -232,22 +235,29 @@ async def main(against: str) -> None:
         pool = await engines.start(rig, ENGINES)
         ours = await start_replica(rig, pool, f"--workers={WORKERS}", env=redis.env)
         peer = await start_replica(rig, pool, "--workers=1", env=redis.env)
-        # The released picker gets two engines and no Redis, which is its cheapest case.
+        # The released picker runs twice: in the same pool, and in its cheapest case of two engines and no Redis.
+        source = rig.enter_context(extracted(against))
+        own_redis = await start_redis(rig, rig.enter_context(tempfile.TemporaryDirectory()))
+        released = await start_replica(rig, pool, cwd=source, env=own_redis.env)
         pair = await engines.start(rig, 2)
-        released = await start_replica(rig, pair, cwd=rig.enter_context(extracted(against)))
+        cheapest = await start_replica(rig, pair, cwd=source)
         # Envoy has one thread and no limit on streams, so it opens only one connection at a time.
         way = Way(await rig.front(ours, response=DUPLEX), [])
         released_way = Way(await rig.front(released, response=DUPLEX), [])
+        cheapest_way = Way(await rig.front(cheapest, response=DUPLEX), [])
         await keep_running(rig, engines, way, chats)
+        await keep_running(rig, engines, released_way, chats)
 
         processes = [ours.process.pid, *worker_pids(ours)]
         meter = Meter([*processes, peer.process.pid])
         released_meter = Meter([released.process.pid])
+        cheapest_meter = Meter([cheapest.process.pid])
+        routers = [(way, meter, pool), (released_way, released_meter, pool), (cheapest_way, cheapest_meter, pair)]
         await asyncio.sleep(5)
-        await asyncio.gather(meter.measure_idle(10), released_meter.measure_idle(10))
-        turn, (released_turn,) = await measure_turns(
-            engines, chats, [(way, meter, pool), (released_way, released_meter, pair)]
-        )
+        await asyncio.gather(*(each.measure_idle(10) for _, each, _ in routers))
+        turn, (released_turn,), (cheapest_turn,) = await measure_turns(engines, chats, routers)
+        os.kill(released.process.pid, signal.SIGSTOP)  # Killing it would fail its running requests.
+        rig.callback(released.process.kill)
         assert await ours.metric("kvpick_fallbacks_total") == 0
         assert (await ours.state())["hit_rate"] > 0.8
         assert (await peer.state())["replicas"] == 2
@@ -267,11 +277,15 @@ async def main(against: str) -> None:
     )
     sizing.show_costs(f"CPU in µs among {ENGINES} simulated engines, on {machine()}", costs)
     rows = [["The router", turn[0]], *([f"Worker {number}", each] for number, each in enumerate(turn[1:-1]))]
-    rows += [["The busiest process", max(turn[:-1])], ["All of them", sum(turn[:-1])], [against, released_turn]]
+    rows += [["The busiest process", max(turn[:-1])], ["All of them", sum(turn[:-1])]]
+    rows += [[against, released_turn], [f"{against} with two engines", cheapest_turn]]
     show(
         "CPU for a warm 8k turn",
-        ["Process", "µs", f"Over {against}'s"],
-        [[name, f"{seconds * 1e6:,.0f}", f"{seconds / released_turn:.2f}"] for name, seconds in rows],
+        ["Process", "µs", f"Over {against}'s", "Over its turn with two engines"],
+        [
+            [name, f"{seconds * 1e6:,.0f}", f"{seconds / released_turn:.2f}", f"{seconds / cheapest_turn:.2f}"]
+            for name, seconds in rows
+        ],
     )
     print(f"\nResident MiB: the router {memory[0]:.0f}, and the largest worker {max(memory[1:]):.0f}")
     sizing.show_sizes(costs)
