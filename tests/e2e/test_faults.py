@@ -76,7 +76,8 @@ async def test_a_fault_is_named_and_the_hit_rate_holds(rig, healthy, tmp_path, r
         rates.append((await chats(front, len(rates))).hit_rate)
     await named
     failing = await picker.failing()
-    assert statistics.fmean(rates) > healthy - 0.05
+    # With no exact token ids and no response bodies, prefill can only be estimated, which costs about three points.
+    assert statistics.fmean(rates) > healthy - (0.05 if tokenizing or response != "NONE" else 0.08)
     assert list(failing) == [check]
     assert words in failing[check]
     assert check == "token-ids" or failing[check].startswith(f"{engines[-1].address}: ")
