@@ -1,6 +1,7 @@
 """The shared index on a real Redis: warm start, the delay until another replica sees a pick, and bytes per block."""
 
 import asyncio
+import gc
 import statistics
 import tempfile
 import time
@@ -60,6 +61,7 @@ async def lag(rig: Rig, redis) -> list[list[object]]:
     (engine,) = await rig.engines(1)
     here = await rig.picker([engine], **redis.settings)
     there = await serve(rig, f"--endpoint={spec(engine)}", env=redis.env, quiet=True)
+    gc.freeze()  # `kvpick serve` does this too. Without it, collections in this process would count as delay.
     await until(lambda: here.app.replicator.channel.listeners)
     channel, delays, front = here.app.replicator.channel, [], await rig.front(there)
     previous = channel.on_message
