@@ -23,6 +23,26 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
+@contextlib.contextmanager
+def apart(pids: list[int]):
+    """Give this process one core and those the others, as if they ran on different nodes."""
+    cores = os.sched_getaffinity(0)
+    ours = {min(cores)}
+
+    def pin(pid: int, allowed: set[int]) -> None:
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), allowed)
+
+    pin(os.getpid(), ours)
+    for pid in pids:
+        pin(pid, cores - ours or cores)
+    try:
+        yield
+    finally:
+        pin(os.getpid(), cores)
+
+
 def resident_bytes(pid: int | str = "self") -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.common import cpu_seconds, machine, show
+from benchmarks.common import apart, cpu_seconds, machine, show
 from benchmarks.publisher import Traffic
 from benchmarks.released import extracted
 from extproc.engines.open_files import raise_open_files_limit
@@ -29,7 +29,6 @@ async def play(picker, engines: list[ScriptedEngine], scripts: list[list[bytes]]
     before, began = list(map(cpu_seconds, pids)), time.monotonic()
     for step, payloads in enumerate(zip(*scripts, strict=True), 1):
         for engine, payload in zip(engines, payloads, strict=True):
-            engine.page = f"{PAGE}vllm:generation_tokens_total {engine.sequence or 0}\n"  # This shows it as busy.
             await engine.send(payload)
         await asyncio.sleep(began + seconds * step / len(scripts[0]) - time.monotonic())
     await asyncio.sleep(began + seconds - time.monotonic())
@@ -51,7 +50,8 @@ async def measure(filling: list[list[bytes]], scripts: list[list[bytes]], second
             await engine.subscribed()
         for start in range(0, len(filling[0]), FILLING_STEPS):
             await play(picker, engines, [script[start : start + FILLING_STEPS] for script in filling], 0)
-        return await play(picker, engines, scripts, seconds)
+        with apart([picker.process.pid, *worker_pids(picker)]):
+            return await play(picker, engines, scripts, seconds)
 
 
 async def rows(name: str, count: int, steps: int, prefill_every: int, options, released: Path | None):

@@ -25,7 +25,9 @@ class ScriptedEngine:
 
     async def __aenter__(self):
         async def metrics(_):
-            return web.Response(text=f"process_start_time_seconds {self._started}\n" * self._tells_start + self.page)
+            started = f"process_start_time_seconds {self._started}\n" * self._tells_start
+            # An engine whose page never changes is scraped less often.
+            return web.Response(text=f"{started}vllm:generation_tokens_total {self.sequence or 0}\n{self.page}")
 
         async def answer(_):
             return web.json_response({}, headers={"x-sim-engine": self.address})
