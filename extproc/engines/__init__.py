@@ -6,7 +6,7 @@
 - `recovery`: fills a gap from the engine's replay buffer or from another replica's snapshot.
 - `sockets`: the ZeroMQ subscription and the replay request.
 - `low_water`: keeps ZeroMQ's thread from waking for every small message.
-- `turns`: spreads the timers of many engines over their period.
+- `schedule`: spreads the timers of many engines over their period.
 - `budget`: limits the bytes of events that wait to be applied.
 - `open_files`: raises the limit on open files, and says how many a pool needs.
 - `ports`: decides which ports an engine's events are read from.

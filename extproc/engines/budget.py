@@ -31,12 +31,12 @@ class Account:
     """What one endpoint holds of the budget."""
 
     def __init__(self, budget: EventBudget) -> None:
-        self._budget = budget
+        self.budget = budget
         self._live = 0
         self._replayed = 0
 
     def admit_live(self, size: int) -> bool:
-        budget = self._budget
+        budget = self.budget
         pool_size = len(budget.pool)
         shared_is_full = budget.live * pool_size >= _SHARED_BYTES * len(budget.read_here)
         if shared_is_full and (self._live + size) * pool_size > _PRIVATE_BYTES:
@@ -47,11 +47,11 @@ class Account:
 
     def release_live(self, size: int) -> None:
         self._live -= size
-        self._budget.live -= size
+        self.budget.live -= size
 
     async def reserve_replay(self) -> int:
         """Returns how many bytes a replay may take. Call `hold_replayed` once it is known how many it took."""
-        budget = self._budget
+        budget = self.budget
         # Endpoints that hold batches already could wait for each other for ever, so they take whatever room is left.
         while not self._replayed and budget.replayed + REPLAY_BYTES > _ALL_REPLAYS_BYTES:
             budget.replay_ended.clear()
@@ -67,6 +67,6 @@ class Account:
     def hold_replayed(self, size: int) -> None:
         """Set the size of the replayed batches that the endpoint holds."""
         if size < self._replayed:
-            self._budget.replay_ended.set()
-        self._budget.replayed += size - self._replayed
+            self.budget.replay_ended.set()
+        self.budget.replayed += size - self._replayed
         self._replayed = size

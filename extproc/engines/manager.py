@@ -9,6 +9,7 @@ from extproc.engines.budget import EventBudget
 from extproc.engines.client import EngineClient
 from extproc.engines.open_files import open_files_problem
 from extproc.engines.ports import EventSource
+from extproc.engines.schedule import ReadSchedule
 from extproc.engines.scraper import Scraper
 from extproc.engines.sinks import EventSink, Progress, ScrapeSink
 from extproc.engines.subscriber import Subscriber
@@ -87,7 +88,8 @@ class EngineManager:
 
     def _connect(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
         subscriber = Subscriber(endpoint, progress, self._budget, self._events, self._context, self._metrics)
-        scraper = Scraper(endpoint, self._pool, self._client, self._scrapes, self._events, subscriber)
+        schedule = ReadSchedule(self._connections)
+        scraper = Scraper(endpoint, self._pool, schedule, self._client, self._scrapes, self._events, subscriber)
         if source:
             subscriber.listen(source)
         tasks = [keep_running(lambda: subscriber.run(scraper.scrape), "events"), keep_running(scraper.run, "scrape")]

@@ -5,9 +5,9 @@ from collections.abc import Sized
 
 from extproc.engines import gauges, info
 from extproc.engines.client import EngineClient
+from extproc.engines.schedule import ReadSchedule
 from extproc.engines.sinks import EventSink, ScrapeSink
 from extproc.engines.subscriber import Subscriber
-from extproc.engines.turns import Turn
 from extproc.load.pace import scrape_seconds
 from extproc.types import Endpoint, EngineError
 
@@ -22,6 +22,7 @@ class Scraper:
         self,
         endpoint: Endpoint,
         pool: Sized,
+        schedule: ReadSchedule,
         client: EngineClient,
         sink: ScrapeSink,
         events: EventSink,
@@ -29,13 +30,13 @@ class Scraper:
     ) -> None:
         self._endpoint = endpoint
         self._pool = pool
+        self._schedule = schedule
         self._client = client
         self._sink = sink
         self._events = events
         self._subscriber = subscriber
         self._last: gauges.Gauges | None = None
         self._idle = False
-        self._turn = Turn()
 
     @property
     def period(self) -> float:
@@ -53,7 +54,7 @@ class Scraper:
                 scrapes_until_info = _SCRAPES_BETWEEN_INFO
             self._subscriber.listen(await self._events.choose_source(self._endpoint, ports))
             await self.scrape()
-            await asyncio.sleep(self._turn.delay(self.period))
+            await asyncio.sleep(self._schedule.delay(self.period))
 
     async def scrape(self) -> None:
         try:

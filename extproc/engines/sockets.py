@@ -14,7 +14,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from extproc.engines.budget import REPLAY_BYTES, Account
 from extproc.engines.low_water import LowWaterMark
-from extproc.engines.turns import Turn
+from extproc.engines.schedule import ReadSchedule
 from extproc.load.pace import event_seconds
 
 MAX_MESSAGE_BYTES = 64 * 2**20
@@ -66,21 +66,18 @@ class Subscription:
     Raises zmq.ZMQError if the sockets cannot be made.
     """
 
-    def __init__(
-        self, context: "zmq.Context[Any]", address: str, wake: Callable[[], None], account: Account, pool: Sized
-    ) -> None:
+    def __init__(self, context: "zmq.Context[Any]", address: str, wake: Callable[[], None], account: Account) -> None:
         self.connected = False
         self.connections = 0
         self.malformed = 0  # The number of messages without the three frames. The reader resets it.
         self._wake = wake
         self._account = account
-        self._pool = pool
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[Message] = deque()
         self._inbox_bytes = 0
         self._taken_bytes = 0
         self._watching = False
-        self._turn = Turn()
+        self._schedule = ReadSchedule(account.budget.read_here)
         self._timer: asyncio.TimerHandle | None = None
         self._reconnect_timer: asyncio.TimerHandle | None = None
         self._pause_timer: asyncio.TimerHandle | None = None
@@ -122,6 +119,10 @@ class Subscription:
         """The oldest messages, up to about `max_bytes`. They count against the budget until `release` is called."""
         taken = []
         size = 0
+        if self._inbox_bytes < max_bytes:
+            taken = list(self._inbox)
+            size = self._inbox_bytes
+            self._inbox.clear()
         while self._inbox and size < max_bytes:
             _, payload = message = self._inbox.popleft()
             taken.append(message)
@@ -158,9 +159,9 @@ class Subscription:
         self._watch(self._recent_messages >= _QUEUED_MESSAGES or self._recent_bytes >= _FLOOD_BYTES)
         self._recent_messages = 0
         self._recent_bytes = 0
-        period = event_seconds(len(self._pool))
+        period = event_seconds(len(self._account.budget.pool))
         self._mark.hold(self.connected and period >= _MIN_HOLD_SECONDS and not self._watching)
-        self._timer = self._loop.call_later(self._turn.delay(period), self._on_timer)
+        self._timer = self._loop.call_later(self._schedule.delay(period), self._on_timer)
 
     def _watch(self, wanted: bool) -> None:
         if wanted and not self._watching:
@@ -170,25 +171,23 @@ class Subscription:
         self._watching = wanted
 
     def _read(self) -> None:
-        """A message has three frames: a topic, an 8-byte sequence number and the batch."""
         if self._socket.closed:
             return
         count = 0
-        for frames in islice(_messages(self._socket), _MAX_MESSAGES_PER_READ):
+        for message in islice(_live_messages(self._socket), _MAX_MESSAGES_PER_READ):
             count += 1
-            if len(frames) != 3 or len(frames[1]) != 8:
+            if message is None:
                 self.malformed += 1
                 continue
-            sequence = int.from_bytes(frames[1].bytes)
-            size = held_bytes(frames[2])
+            size = held_bytes(message[1])
             self._recent_bytes += size
             if self._pause_timer:
                 continue
             if self._account.admit_live(size):
-                self._inbox.append((sequence, frames[2].bytes))
+                self._inbox.append(message)
                 self._inbox_bytes += size
             else:
-                self._inbox.append((sequence, None))
+                self._inbox.append((message[0], None))
                 self._disconnect()
                 self._pause_timer = self._loop.call_later(_FLOOD_PAUSE_SECONDS, self._end_pause)
         self._recent_messages += count
@@ -269,6 +268,32 @@ async def replay(
 
 def held_bytes(payload: Sized) -> int:
     return len(payload) + _MESSAGE_OVERHEAD_BYTES
+
+
+def _live_messages(socket: "zmq.Socket[bytes]") -> Iterator[tuple[int, bytes] | None]:
+    """Yields the sequence number and the batch of each waiting message, or None for one that is malformed.
+
+    A message has three frames: a topic, an 8-byte sequence number and the batch. Only a `zmq.Frame` says whether its
+    message goes on, and it costs three times as much as plain bytes. So only every third frame is read as one.
+    """
+    receive = socket.recv
+    incomplete = False
+    with contextlib.suppress(zmq.Again):
+        while True:
+            receive(_NO_WAIT)
+            incomplete = True
+            sequence = receive(_NO_WAIT)
+            last = receive(_NO_WAIT, False)
+            if last.more:
+                # A message had another number of frames. Reading to the next end of a message puts us in step again.
+                while last.more:
+                    sequence = last.bytes
+                    last = receive(_NO_WAIT, False)
+                yield None
+            incomplete = False
+            yield (int.from_bytes(sequence), last.bytes) if len(sequence) == 8 else None
+    if incomplete:
+        yield None
 
 
 def _messages(socket: "zmq.Socket[bytes]") -> Iterator[list[zmq.Frame]]:

@@ -246,9 +246,7 @@ class Subscriber:
 
     def _subscribe(self, source: EventSource) -> None:
         try:
-            self._subscription = sockets.Subscription(
-                self._context, source.events, self._wake.set, self._account, self._budget.pool
-            )
+            self._subscription = sockets.Subscription(self._context, source.events, self._wake.set, self._account)
         except zmq.ZMQError as error:
             log.warning("cannot subscribe to KV events", endpoint=self._endpoint.address, error=str(error))
             self._source = None  # The scraper names the source again, and we then try again.

@@ -74,11 +74,14 @@ class BlockHasher:
 
     def step(self, states: Words, blocks: Tokens) -> Words:
         """Extend each of many states by one block. `blocks` has a row of tokens for each state, or one for them all."""
-        words = _padded(blocks.ravel(), blocks.shape[1]).view(np.uint64)
-        for plaintext in words.reshape(len(blocks), -1, 2).swapaxes(0, 1):
-            ciphertext = self._step_cipher.update((states ^ plaintext).tobytes())
-            states = np.frombuffer(ciphertext, np.uint64).reshape(-1, 2)
-        return states
+        cipher_blocks = _padded(blocks.ravel(), blocks.shape[1]).view("V16").reshape(len(blocks), -1)
+        if len(blocks) != len(states):
+            cipher_blocks = cipher_blocks.repeat(len(states), axis=0)
+        # numpy is several times faster on flat arrays, so the same cipher block of every chain is put in one row.
+        words = states.ravel()
+        for plaintext in cipher_blocks.T.copy().view(np.uint64):
+            words = np.frombuffer(self._step_cipher.update((words ^ plaintext).tobytes()), np.uint64)
+        return words.reshape(-1, 2)
 
     def keyed_hashes(self, engine_hashes: Words) -> Words:
         """Encrypt engine hashes, so that they can be stored. Anyone could check a guessed prompt against a raw one."""

@@ -123,8 +123,9 @@ def _pack(events: Iterable[Any]) -> PackedEvents | None:
     block_size = None
     removing = False
     for event in events:
-        block_hashes = event.block_hashes
+        # Each branch reads `block_hashes` for itself, because Python speeds up a lookup that sees only one type.
         if type(event) in _REMOVED:
+            block_hashes = event.block_hashes
             if removing and event.medium == medium and event.group_idx == group:
                 runs[_LAST_BLOCKS] += len(block_hashes)
             else:
@@ -138,6 +139,7 @@ def _pack(events: Iterable[Any]) -> PackedEvents | None:
 
         if event.kv_cache_spec_kind not in DENSE_KINDS:
             continue
+        block_hashes = event.block_hashes
         token_ids = event.token_ids or []
         size = (event.block_size or 0) if token_ids else 0
         if not block_hashes or len(token_ids) != len(block_hashes) * size:

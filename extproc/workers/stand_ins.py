@@ -85,7 +85,7 @@ class RemoteRecorder:
         await self._link.call("apply", endpoint.slot, events, progress, urgent=False)
 
     async def choose_source(self, endpoint: Endpoint, reported: ReportedPorts | None) -> EventSource | None:
-        source: EventSource | None = await self._link.call("choose_source", endpoint.slot, reported)
+        source: EventSource | None = await self._link.call("choose_source", endpoint.slot, reported, urgent=False)
         return source
 
     async def load(self, endpoint: Endpoint) -> Snapshot | None:

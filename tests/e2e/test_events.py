@@ -148,7 +148,7 @@ async def test_a_dead_publisher_is_found_by_tcp_keepalives_and_never_by_heartbea
     rig.callback(context.destroy, 0)
     publisher = context.socket(zmq.PUB)
     port = publisher.bind_to_random_port("tcp://127.0.0.1")
-    subscription = sockets.Subscription(context, f"127.0.0.1:{port}", lambda: None, Account(EventBudget([], [])), [])
+    subscription = sockets.Subscription(context, f"127.0.0.1:{port}", lambda: None, Account(EventBudget([], [])))
     rig.callback(subscription.close)
     ours = subscription._socket
     assert (ours.tcp_keepalive, ours.heartbeat_ivl) == (1, 0)

@@ -4,6 +4,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from extproc.engines.schedule import ReadSchedule
 from extproc.engines.scraper import Scraper
 from extproc.types import EngineError, Outcome
 from tests.support import RECORDINGS
@@ -24,7 +25,8 @@ class Scraped(Bench):
         super().__init__(endpoints)
         self.prompt, self._client = ids(321), AsyncMock()
         self.feed(0, stored(self.prompt, size=32))
-        self._scraper = Scraper(self.endpoints[0], self.pool, self._client, self.recorder(), None, self.subscriber(0))
+        parts = (self.pool, ReadSchedule(self.pool), self._client, self.recorder(), None, self.subscriber(0))
+        self._scraper = Scraper(self.endpoints[0], *parts)
 
     async def scrape(self, page):
         self._client.fetch.side_effect = [page.encode() if page else EngineError("/metrics did not answer")]
