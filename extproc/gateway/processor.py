@@ -101,7 +101,8 @@ class Processor:
         except asyncio.CancelledError:
             stream.cancel()
             # grpcio releases the call when this handler ends, and any later read or write leaks.
-            await asyncio.wait([task])
+            if not task.done():
+                await asyncio.wait([task])
             raise
         except DecodeError:
             log.warning("closing a stream whose message is not an ext-proc request")
