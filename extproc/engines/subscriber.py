@@ -178,12 +178,11 @@ class Subscriber:
             # Missing the batches from before we first subscribed is normal, and is not counted as a gap.
             first_subscription = self.sequencer.sequence is None and not self._dropped_any
             result = await self._recovery.fill_gap()
-            self._report_progress(always=True)
             if not first_subscription:
                 self._metrics.gaps.labels(result).inc()
                 if result == "lost":
                     self._status = replace(self._status, lost_at=self._clock())
-                    self._report_progress()
+            self._report_progress(always=True)
 
     async def _read_live(self, subscription: sockets.Subscription) -> None:
         if subscription.malformed:

@@ -58,7 +58,7 @@ async def test_a_gap_is_replayed_or_else_demotes_what_came_before(rig, config, f
     await picker.settled(engine)
     assert await held(picker, engine, bodies) == [filled, filled, True]
     assert await held(picker, engine, bodies, "expected_tokens") == [True, filled, True]
-    assert await picker.metric(f'kvpick_event_gaps_total{{result="{"replayed" if filled else "lost"}"}}') == 1
+    await picker.reaches(f'kvpick_event_gaps_total{{result="{"replayed" if filled else "lost"}"}}', 1)
     assert list(await picker.failing_after_next_check()) == ["event-gaps"] * (not filled)
 
 

@@ -117,6 +117,15 @@ class Replica(Client):
         assert values, f"there is no series {series}"
         return sum(values)
 
+    async def reaches(self, series, value):
+        """Wait for a metric, since a worker's counts reach the router a moment after what they count."""
+
+        async def check():
+            return await self.metric(series) >= value
+
+        await until(check)
+        assert await self.metric(series) == value
+
     async def ready(self):
         async def check():
             return (await self.state())["ready"]
