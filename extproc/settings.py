@@ -134,8 +134,8 @@ class Settings:
         (),
         str,
         "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]",
-        "Route to this model server, without Kubernetes. Repeat the flag for each server. The options give its KV "
-        "event port, its replay port and its prefill/decode role.",
+        "Route to this model server, without Kubernetes. Repeat the flag for each server. Write https:// before one "
+        "that serves TLS. The options give its KV event port, its replay port and its prefill/decode role.",
     )
     endpoints_file: Path | None = _flag(
         None,
@@ -164,6 +164,26 @@ class Settings:
         "FILE",
         "Send the API key in this file with kvpick's own calls to the engines. Set it if the engines run with "
         "--api-key.",
+    )
+    engine_tls: bool = _flag(
+        False,
+        bool,
+        "BOOL",
+        "Reach every engine over HTTPS. Set it if the pods of an InferencePool run with --ssl-certfile. In a static "
+        "list, https:// before an endpoint does the same for that one.",
+    )
+    engine_ca_file: Path | None = _flag(
+        None,
+        Path,
+        "FILE",
+        "Trust the PEM certificates in this file when an engine serves TLS. A pod is reached by its IP address, so "
+        "the name in its certificate is not checked. Default: the system's authorities, or SSL_CERT_FILE.",
+    )
+    engine_tls_verify: bool = _flag(
+        True,
+        bool,
+        "BOOL",
+        "Verify the certificates of engines that serve TLS. With false, any certificate is accepted.",
     )
 
     # Tokenizing and the index.
@@ -435,6 +455,8 @@ class Settings:
             raise SettingsError("--index-secret must be UTF-8 text; give random bytes in base64")
         if self.proxy_port and self.fallback_endpoints:
             raise SettingsError("--fallback-endpoints does not work with --proxy-port, whose Envoy takes one address")
+        if self.engine_ca_file and not self.engine_tls_verify:
+            raise SettingsError("--engine-ca-file has no effect with --engine-tls-verify=false; give only one")
         if self.proxy_port == 0:
             raise SettingsError("--proxy-port needs a fixed port, not 0")
 

@@ -39,6 +39,8 @@ class EndpointSpec:
     uid: str = ""  # The UID of its pod.
     rank: int = 0  # Its data-parallel rank, which is the position of its port in the pool's target ports.
     role: str = ""  # The value of llm-d's role label. It is empty for an engine that both prefills and decodes.
+    tls: bool = False  # Whether it serves HTTPS.
+    name: str = field(default="", compare=False)  # Its pod's name, or the host name that it was listed under.
 
 
 @dataclass(frozen=True, slots=True)

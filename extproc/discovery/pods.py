@@ -51,6 +51,7 @@ def find_pool(pool_list: Json) -> PoolSpec | None:
 class _PodMetadata(msgspec.Struct, rename="camel"):
     uid: str
     resource_version: str
+    name: str = ""
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     labels: dict[str, str] | None = None
@@ -82,6 +83,7 @@ class Pod:
     labels: dict[str, str]
     ip: str | None  # None unless the pod may receive traffic.
     active_ports: frozenset[str] | None  # None if the pod serves all of the pool's target ports.
+    name: str = ""
 
     @classmethod
     def read(cls, body: Json, deleted: bool = False) -> "Pod":
@@ -94,6 +96,7 @@ class Pod:
             labels=pod.metadata.labels or {},
             ip=None if deleted else _serving_ip(pod),
             active_ports=_active_ports(pod.metadata.annotations or {}),
+            name=pod.metadata.name,
         )
 
 
@@ -168,5 +171,6 @@ class PodCache:
             for rank, target in enumerate(self._pool.target_ports):
                 port = target.number
                 if pod.active_ports is None or str(port) in pod.active_ports:
-                    by_address[pod.ip, port] = EndpointSpec(pod.ip, port, uid=pod.uid, rank=rank, role=role)
+                    spec = EndpointSpec(pod.ip, port, uid=pod.uid, rank=rank, role=role, name=pod.name)
+                    by_address[pod.ip, port] = spec
         return list(by_address.values())
