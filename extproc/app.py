@@ -12,6 +12,7 @@ import secrets
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import structlog
@@ -29,9 +30,10 @@ from extproc.engines.manager import EngineManager
 from extproc.engines.open_files import open_files_problem, raise_open_files_limit
 from extproc.engines.ports import EventPorts
 from extproc.engines.recorder import EngineRecorder
+from extproc.engines.refresh import ModelRefresher
 from extproc.gateway import tls
-from extproc.gateway.envoy_config import picking_config
-from extproc.gateway.proxy import Envoy, find_envoy, reachable
+from extproc.gateway.envoy_config import EngineTrust, picking_config
+from extproc.gateway.proxy import Envoy, can_retry, find_envoy, reachable
 from extproc.gateway.server import Gateway, HealthServer
 from extproc.picker import build_picker
 from extproc.prompts.errors import LoadError
@@ -60,6 +62,7 @@ log = structlog.get_logger()
 _MAINTENANCE_SECONDS = 1.0
 _DRAIN_DELAY_SECONDS = 5.0
 _SNAPSHOT_WAIT_SECONDS = 4.0
+_FIRST_ANSWER_SECONDS = 1.0
 # The doctor waits this long for discovery, for an engine to name its model, and for that model's tokenizer.
 _DISCOVERY_WAIT_SECONDS = 30.0
 _MODEL_WAIT_SECONDS = 4.0
@@ -128,13 +131,16 @@ class App:
             delay = _DRAIN_DELAY_SECONDS if self.settings.pool_name else 0
         await asyncio.sleep(delay)
         self.parts.flow_control.drain()
-        await self.gateway.drain(self.settings.drain_timeout)
+        deadline = time.monotonic() + self.settings.drain_timeout
+        if self.envoy:
+            await _at_most(self.settings.drain_timeout, self.envoy.drain())
+        await self.gateway.drain(max(deadline - time.monotonic(), 0))
         if self.replicator:
             await self.replicator.drain()
 
     def _connect_engines(self) -> None:
         parts = self.parts
-        self._client = EngineClient(self.settings.engine_api_key_file)
+        self._client = EngineClient(self.settings)
         self._stack.push_async_callback(self._client.close)
         self._recorder = EngineRecorder(
             pool=parts.pool,
@@ -156,6 +162,8 @@ class App:
         template = read_file("--chat-template", settings.chat_template) if settings.chat_template else None
         self._chat_template = template
         load = functools.partial(load_tokenizer, chat_template=template, template_kwargs=settings.chat_template_kwargs)
+        if template is not None and not template.strip():
+            raise SettingsError(f"--chat-template {settings.chat_template} is empty")
         try:
             if template is not None:
                 ChatTemplate(template)  # A mistake in it should stop start-up, even if the tokenizer is loaded later.
@@ -166,7 +174,7 @@ class App:
         except LoadError as error:
             raise SettingsError(f"cannot use --tokenizer or --chat-template: {error}") from error
         self.checks.report("tokenizer", None)
-        remote = RemoteTokenizer(self.parts.pool, self.parts.outliers, self._client)
+        remote = RemoteTokenizer(self.parts.pool, self.parts.outliers.out_of_service, self._client)
         self._tokenizers = TokenizerService(state, remote, self.metrics, self.checks)
         self._stack.callback(self._tokenizers.close)
         if self._tokenizers.verifier:
@@ -181,6 +189,7 @@ class App:
             capacity=parts.capacity,
             saturation=parts.saturation,
             queue=parts.flow_control.queue,
+            outliers=parts.outliers,
             checks=self.checks,
             metrics=self.metrics,
             ready=lambda: self._ready,
@@ -222,6 +231,9 @@ class App:
             self.metrics.registry.unregister(self.metrics.process)
             self.metrics.registry.register(ReplicaUsage(workers.pids))
         self._stack.push_async_callback(self.gateway.stop)
+        refresher = ModelRefresher(parts.pool, self._events.readers)
+        parts.reservations.on_model_in_doubt = refresher.request
+        self._keep_running(refresher.run, "models")
 
     async def _start_discovery(self) -> None:
         """Replication starts before the first endpoint joins, so that each one can load its snapshot."""
@@ -294,7 +306,9 @@ class App:
             pool=parts.pool,
             probe=EngineProbe(self.settings, parts.pool, parts.index, self._events, self._client, self._recorder),
             tokenizers=self._tokenizer_state,
-            remote_tokenizer_on=functools.partial(RemoteTokenizer, parts.pool, parts.outliers, self._client),
+            remote_tokenizer_on=functools.partial(
+                RemoteTokenizer, parts.pool, parts.outliers.out_of_service, self._client
+            ),
             checks=self.checks,
             wait_for_start=self._wait_for_start,
         )
@@ -308,13 +322,7 @@ class App:
         await self.health.start()
 
         if settings.proxy_port:
-            host = settings.listen_host
-            pickers = [(reachable(host), self.gateway.port)]
-            self.envoy = Envoy(
-                picking_config(host, settings.proxy_port, pickers, settings.secure_serving, bool(self.workers))
-            )
-            await self.envoy.start()
-            self._stack.push_async_callback(self.envoy.stop)
+            await self._start_envoy(settings.proxy_port)
 
         explainer = Explainer(parts.picker, parts.pool, parts.caches, parts.tracker)
         self.admin = Admin(settings, self.state, explainer, self.doctor, self.metrics)
@@ -322,17 +330,32 @@ class App:
         await self.admin.start()
         self._keep_running(self._maintain, "maintenance")
         self._stack.callback(asyncio.create_task(self._become_ready()).cancel)
-        await asyncio.sleep(0)  # If there is nothing to wait for, this lets us be ready before start-up returns.
+        if not settings.pool_name:
+            # A script may send its first request as soon as the log says that we are serving.
+            await _at_most(_FIRST_ANSWER_SECONDS, self._recorder.all_tried.wait())
+        await asyncio.sleep(0)  # If there is nothing else to wait for, this lets us be ready before start-up returns.
+
+    async def _start_envoy(self, port: int) -> None:
+        settings = self.settings
+        host = settings.listen_host
+        pickers = [(reachable(host), self.gateway.port)]
+        config = functools.partial(
+            picking_config, host, port, pickers, settings.secure_serving, bool(self.workers), EngineTrust.of(settings)
+        )
+        self.envoy = Envoy(config(retries=await can_retry()))
+        await self.envoy.start()
+        self._stack.push_async_callback(self.envoy.stop)
 
     async def _tokenize(self, request: Request) -> Prompt:
         """Remote tokenizing needs the picker's pool, so the tokenizers are built after the picker that calls them."""
         return await self._tokenizers.tokenize(request)
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
-        self.parts.pool.update(specs)
+        self.parts.pool.update([replace(spec, tls=True) for spec in specs] if self.settings.engine_tls else specs)
         self._pool_known.set()
 
     def _endpoint_joined(self, endpoint: Endpoint) -> None:
+        self._recorder.add(endpoint)
         self._events.add(endpoint)
         log.info("endpoint joined", endpoint=endpoint.address)
 
@@ -348,7 +371,14 @@ class App:
     async def _maintain(self) -> None:
         parts = self.parts
         selfcheck = SelfCheck(
-            parts.pool, parts.index, parts.tracker, parts.outliers, self.metrics, self.checks, time.monotonic
+            parts.pool,
+            parts.index,
+            parts.tracker,
+            parts.outliers,
+            parts.reservations.gateway_faults,
+            self.metrics,
+            self.checks,
+            time.monotonic,
         )
         lag = 0.0
         while True:
@@ -364,6 +394,8 @@ class App:
         """A replica stays ready until it drains or has no worker left. Other trouble must not stop traffic."""
         await self._pool_known.wait()
         await self._events.wait_for(self._events.all_loaded, _SNAPSHOT_WAIT_SECONDS)
+        # Otherwise the engine that happens to answer first would get all of the first requests.
+        await _at_most(_FIRST_ANSWER_SECONDS, self._recorder.all_tried.wait())
         while True:
             self._readiness_changed.clear()
             await self._set_ready(not self._draining and (not self.workers or self.workers.serving > 0))

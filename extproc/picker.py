@@ -10,6 +10,7 @@ when the request is over.
 
 import random
 import time
+import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -35,6 +36,9 @@ from extproc.types import Clock, Outcome, Overlap, Prompt, Request, RequestKeys,
 
 log = structlog.get_logger()
 
+_FINGERPRINT_BYTES = 1024
+_MAX_ENDPOINTS_AVOIDED = 3
+
 # This is `TokenizerService.tokenize`. It never raises: at worst it gives an estimated length and no token ids.
 Tokenize = Callable[[Request], Awaitable[Prompt]]
 
@@ -51,6 +55,7 @@ class RequestReader:
     async def read(self, http: Request) -> Prompt:
         """Rewrite the model, and tokenize. The time that this takes is deducted from the request's timeout."""
         began = time.perf_counter()
+        http.fingerprint = zlib.crc32(http.body[:_FINGERPRINT_BYTES] + http.body[-_FINGERPRINT_BYTES:], len(http.body))
         self._policies.rewrite_model(http, _session(http, self._settings))
         prompt = await self._tokenize(http)
         spent = time.perf_counter() - began
@@ -74,6 +79,7 @@ class Picker:
     _caches: CacheView
     _scorer: Scorer
     _sessions: Sessions
+    _outliers: OutlierDetector
     _flow_control: FlowControl
     _reservations: Reservations
     _metrics: Metrics
@@ -93,6 +99,7 @@ class Picker:
         This never awaits. The next request must see this reservation, or a whole burst would go to one endpoint.
         """
         began = time.perf_counter()
+        self._reservations.expire()
         try:
             choice = self.choose(request, attempt.queued.overlap if attempt else None)
             if not self._flow_control.admits(choice, request, attempt):
@@ -116,6 +123,8 @@ class Picker:
             self._fall_back_to_load(request)
             choice = self._scorer.cheapest(request, self._caches.overlap(request.keys), candidates)
         self._sessions.override(choice, ruled_out)
+        if self._outliers.had_trouble(choice.endpoint):
+            choice = self._avoid_repeating_a_failure(choice, ruled_out)
         choice.prefill = self._choose_prefiller(choice)
         return choice
 
@@ -142,6 +151,22 @@ class Picker:
             body_bytes=body_bytes,
         )
 
+    def _avoid_repeating_a_failure(self, first: Choice, ruled_out: RuledOut | None) -> Choice:
+        """A client's retry goes to another endpoint. If it has failed on several, the request itself is at fault."""
+        request = first.request
+        choice = first
+        avoided: list[int] = []
+        while self._outliers.failed_before(request.as_sent(choice.endpoint, None, first.overlap)):
+            avoided.append(choice.endpoint.slot)
+            others = choice.costs.slots[choice.costs.slots != choice.endpoint.slot]
+            if not len(others) or len(avoided) > _MAX_ENDPOINTS_AVOIDED:
+                return first
+            choice = self._scorer.cheapest(request, first.overlap, others)
+        if ruled_out is not None:
+            ruled_out.pop(choice.endpoint.slot, None)
+            ruled_out.update(dict.fromkeys(avoided, "it has just failed a request like this one"))
+        return choice
+
     def _choose_prefiller(self, decode: Choice) -> Choice | None:
         """With prefill/decode disaggregation, a long enough uncached prompt is computed on another endpoint."""
         request = decode.request
@@ -149,7 +174,7 @@ class Picker:
             return None
         if decode.uncached < self._settings.prefill_min_tokens:
             return None
-        candidates = self._filters.prefillers(request)
+        candidates = self._filters.prefillers(request, decode.endpoint)
         if not len(candidates):
             return None
         choice = self._scorer.cheapest(request, decode.overlap, candidates)
@@ -172,7 +197,9 @@ class Picker:
 
 
 def _session(http: Request, settings: Settings) -> str | None:
-    return http.headers.get(settings.session_header.lower()) if settings.session_header else None
+    value = http.headers.get(settings.session_header.lower()) if settings.session_header else None
+    # Replicas share a digest of this text, and that format reads the header's bytes as Latin-1.
+    return value and value.encode(errors="surrogateescape").decode("latin-1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,13 +218,17 @@ class PoolParts:
     sessions: Sessions
     saturation: SaturationDetector
     peers: PeerQueues
+    reservations: Reservations
     flow_control: FlowControl
 
     def maintain(self) -> None:
         """Expire old state. Call this about once a second."""
+        self.reservations.expire()
+        self.tracker.release_prefilled()
         self.tracker.expire()
         self.index.maintain()
         self.capacity.expire()
+        self.outliers.maintain()
 
 
 def build_picker(
@@ -216,14 +247,14 @@ def build_picker(
     tracker = LoadTracker(index, clock)
     capacity = Capacity(tracker, clock)
     caches = CacheView(index, tracker, capacity)
-    outliers = OutlierDetector(clock)
+    outliers = OutlierDetector(metrics, clock)
     adapters = LoadedAdapters()
     sessions = Sessions()
     filters = Filters(pool, outliers)
     scorer = Scorer(pool, index, capacity, adapters, rng or random.Random())
-    saturation = SaturationDetector(pool, tracker, capacity)
+    saturation = SaturationDetector(pool, tracker, capacity, outliers)
     peers = PeerQueues(wall_clock)
-    reservations = Reservations(settings, pool, caches, tracker, scorer, sessions, adapters, outliers, metrics)
+    reservations = Reservations(settings, pool, caches, tracker, scorer, sessions, adapters, outliers, metrics, clock)
     flow_control = FlowControl(settings, pool, tracker, saturation, reservations, peers, metrics, clock)
     reader = RequestReader(settings, policies, tokenize, metrics)
     picker = Picker(
@@ -236,11 +267,12 @@ def build_picker(
         caches,
         scorer,
         sessions,
+        outliers,
         flow_control,
         reservations,
         metrics,
     )
-    pool.on_join += [index.add, tracker.add, capacity.add, scorer.add]
+    pool.on_join += [index.add, tracker.add, capacity.add, scorer.add, outliers.add]
     pool.on_leave += [index.remove, tracker.remove, outliers.remove, sessions.remove, adapters.remove]
     return PoolParts(
         picker=picker,
@@ -255,5 +287,6 @@ def build_picker(
         sessions=sessions,
         saturation=saturation,
         peers=peers,
+        reservations=reservations,
         flow_control=flow_control,
     )

@@ -176,8 +176,9 @@ class Settings:
         None,
         Path,
         "FILE",
-        "Trust the PEM certificates in this file when an engine serves TLS. A pod is reached by its IP address, so "
-        "the name in its certificate is not checked. Default: the system's authorities, or SSL_CERT_FILE.",
+        "Trust the PEM certificates in this file when an engine serves TLS. With this flag, the name in a "
+        "pod's certificate is not checked, since pods are reached by IP address. Default: the system's authorities, or "
+        "SSL_CERT_FILE.",
     )
     engine_tls_verify: bool = _flag(
         True,
@@ -289,7 +290,7 @@ class Settings:
         count,
         "N",
         "List this many next-best endpoints after the chosen one, for the gateway to retry on. Istio accepts such a "
-        "list; agentgateway and --proxy-port do not.",
+        "list, and agentgateway does not. The Envoy of --proxy-port retries without this flag.",
     )
     emit_endpoint_scores: bool = _flag(
         False, bool, "BOOL", "Send the gateway a score for every candidate endpoint, in the envoy.lb dynamic metadata."
@@ -434,6 +435,11 @@ class Settings:
     def listen_host(self) -> str:
         return self.bind_address or (_all_interfaces() if self.pool_name else "127.0.0.1")
 
+    @property
+    def checks_engine_names(self) -> bool:
+        """Certificates seldom name a pod's IP address, so a pod needs only to be signed by the given authority."""
+        return self.engine_tls_verify and not (self.pool_name and self.engine_ca_file)
+
     def validate(self) -> None:
         """Raise SettingsError if a value is out of range, or if flags are missing or contradict each other."""
         static = bool(self.endpoint or self.endpoints_file)
@@ -454,7 +460,7 @@ class Settings:
         if self.index_secret and re.search("[\ud800-\udfff]", self.index_secret):
             raise SettingsError("--index-secret must be UTF-8 text; give random bytes in base64")
         if self.proxy_port and self.fallback_endpoints:
-            raise SettingsError("--fallback-endpoints does not work with --proxy-port, whose Envoy takes one address")
+            raise SettingsError("--fallback-endpoints does not work with --proxy-port, whose Envoy retries by itself")
         if self.engine_ca_file and not self.engine_tls_verify:
             raise SettingsError("--engine-ca-file has no effect with --engine-tls-verify=false; give only one")
         if self.proxy_port == 0:

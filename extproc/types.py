@@ -20,6 +20,8 @@ Slots = NDArray[np.intp]
 Clock = Callable[[], float]
 TokenSource = Literal["given", "local", "engine", "approximate", "none"]
 
+SILENCE_SECONDS = 0.25  # A stream that ends after a shorter pause than this was cut, and was not silent.
+
 
 # Endpoints
 
@@ -41,6 +43,11 @@ class EndpointSpec:
     role: str = ""  # The value of llm-d's role label. It is empty for an engine that both prefills and decodes.
     tls: bool = False  # Whether it serves HTTPS.
     name: str = field(default="", compare=False)  # Its pod's name, or the host name that it was listed under.
+
+    @property
+    def server_name(self) -> str:
+        """The name that its certificate should have."""
+        return self.host if self.uid else self.name or self.host
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +89,7 @@ class EventStatus:
     complete: bool = True  # Whether we have every event since the engine started.
     undecodable: int = 0  # The number of events and batches that could not be decoded.
     undecodable_at: float | None = None
+    over_limit: bool = False  # Whether the last of those was a batch that is too large for us.
     lost_at: float | None = None  # When a gap last could not be filled.
 
 
@@ -130,6 +138,8 @@ class Request:
     dry_run: bool = False  # The request is only being explained, so no metric counts it.
     waited: float = 0.0  # Seconds that it has waited in this process. They count towards the deadline for tokenizing.
     overloaded: bool = False  # Picks have fallen behind, so the body is not tokenized.
+    declared_bytes: int = 0  # Its content-length, which is all that we know of the size of a body that we did not see.
+    fingerprint: int = 0  # A checksum of the body's size and its two ends, by which a retry is recognized.
     tokenized_at: float | None = None  # When the tokenizer service was done with it, by `time.monotonic`.
 
 
@@ -207,6 +217,13 @@ class Overlap:
 # The picker's answer, and the response
 
 
+# Our own Envoy marks each request with the first header. It is then told in the others where to retry a refused
+# connection, and which name to expect in the certificate of an engine that serves TLS.
+OWN_PROXY_HEADER = "x-kvpick-proxy"
+RETRY_HEADERS = ("x-kvpick-retry-1", "x-kvpick-retry-2")
+TLS_NAME_HEADER = "x-kvpick-tls-name"
+
+
 @dataclass(slots=True)
 class Route:
     """What the gateway is told."""
@@ -218,6 +235,7 @@ class Route:
     expected_tokens: int = 0
     tokens: int = 0
     token_source: TokenSource = "none"
+    retries: list[str] = field(default_factory=list)  # The fallback endpoints that our own Envoy is told in headers.
     held_seconds: float = 0.0  # How long flow control queued the request.
 
     def summary(self) -> dict[str, str | int]:
@@ -254,7 +272,7 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class ResponseStarted:
-    """The response has this status, by its headers or by an error at the start of its stream."""
+    """The response has this status, by its headers or by an error event in its stream."""
 
     status: int
     served_by: str | None  # The endpoint that the gateway really used, if it says.
@@ -262,7 +280,7 @@ class ResponseStarted:
 
 @dataclass(frozen=True, slots=True)
 class FirstToken:
-    """The first bytes of a streamed response have come. Its headers are no such sign, as engines send them at once."""
+    """The first token of a streamed response has come. Its headers are no such sign, as engines send them at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -272,7 +290,17 @@ class Usage:
     cached_tokens: int
 
 
-ResponseEvent = ResponseStarted | FirstToken | Usage
+@dataclass(frozen=True, slots=True)
+class Stalled:
+    """The stream is ending early, and its tokens had stopped coming some time before."""
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseHidden:
+    """The gateway has its destination, and will tell us nothing of the response, not even when it ends."""
+
+
+ResponseEvent = ResponseStarted | FirstToken | Usage | Stalled | ResponseHidden
 
 
 class Outcome(Enum):

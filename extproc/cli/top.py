@@ -76,7 +76,7 @@ def _endpoint_table(endpoints: list[dict[str, Any]]) -> "Table":
     # Endpoints that fail a check come first, because a large pool does not fit on the screen.
     for endpoint in sorted(endpoints, key=lambda endpoint: not endpoint["failing"]):
         table.add_row(
-            endpoint["address"],
+            _endpoint_label(endpoint),
             terminal.percent(endpoint["hit_rate"]),
             f"{endpoint['in_flight']:,}",
             f"{endpoint['queued_tokens']:,}",
@@ -86,6 +86,13 @@ def _endpoint_table(endpoints: list[dict[str, Any]]) -> "Table":
             style="red" if endpoint["failing"] else None,
         )
     return table
+
+
+def _endpoint_label(endpoint: dict[str, Any]) -> str:
+    """A pod's name is long, so it has a line of its own. A replica of an older release gives only the address."""
+    cause = endpoint.get("out_of_service")
+    status = f"ejected: {cause}" if endpoint.get("ejected") else cause
+    return "\n".join(map(terminal.printable, filter(None, [endpoint["address"], endpoint.get("pod"), status])))
 
 
 def _events_label(endpoint: dict[str, Any]) -> str:

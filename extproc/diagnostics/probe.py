@@ -59,7 +59,8 @@ class EngineProbe:
             elif error.status is None:
                 remedy = (
                     "Check that the engine runs with --host 0.0.0.0, that this is its --port (Helm: pool.targetPorts), "
-                    "and that the network lets us reach it."
+                    "and that the network lets us reach it. If it serves TLS, write https:// before its address or set "
+                    "--engine-tls, and give --engine-ca-file (Helm: engineTls)."
                 )
             else:
                 remedy = "Check that this is the engine's --port (Helm: pool.targetPorts), and that it has started."

@@ -5,10 +5,12 @@ Each check rests on evidence from real traffic, so an idle endpoint is never tak
 
 from collections import deque
 
+from extproc.index.decoding import MAX_BATCH_BLOCKS, MAX_BATCH_BYTES, MAX_BATCH_RUNS
 from extproc.index.prefix_index import Index
 from extproc.load.outliers import OutlierDetector
 from extproc.load.tracker import LoadTracker
 from extproc.scheduling.pool import Pool
+from extproc.scheduling.reservations import GatewayFaults
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.types import Clock, Endpoint
@@ -22,8 +24,28 @@ _LAG_SECONDS = 0.1
 _LAG_SAMPLES = 10
 _NAMES = ("endpoints", "events", "event-format", "event-gaps", "predictions", "index-memory", "event-loop")
 
-_EJECTED = "Its requests fail, so it is ejected and gets only a trial request now and then. See the engine's log."
+_EJECTED = "so it is ejected and gets only a trial request now and then. See the engine's log."
+_OUT_OF_SERVICE = {
+    "errors": f"fails more requests than the other endpoints, {_EJECTED}",
+    "silence": f"leaves requests unanswered and shows no sign of work, {_EJECTED}",
+    "resets": f"has more of its streams cut than the other endpoints, {_EJECTED}",
+    "unreachable": "has stopped answering, so it is ejected until it answers again. See the engine's log.",
+    "starting": "has not answered yet, so it gets no requests while another endpoint can take them.",
+}
+_ALL_FAILING = "fails its requests, and so does every other endpoint, so none is ejected. See the engine's log."
+_UNREAD_BODY = (
+    "The gateway asks for an endpoint before it sends the request's body, so prompts are not read and models are not "
+    "rewritten. Set its ext-proc request body mode to FULL_DUPLEX_STREAMED or BUFFERED."
+)
+_FOREIGN = (
+    "The gateway served a request from an endpoint outside this pool, and not from the one that we named. Check that "
+    "each route rule that asks this picker leads only to this InferencePool."
+)
 _UNDECODABLE = "Some of its KV events cannot be decoded, so the index may be wrong. Upgrade kvpick to match the engine."
+_OVER_LIMIT = (
+    f"A batch of its KV events was dropped, because it is over kvpick's limit of {MAX_BATCH_BYTES // 2**20} MiB, "
+    f"{MAX_BATCH_BLOCKS:,} blocks or {MAX_BATCH_RUNS:,} separate events. Blocks from before then are only a guess."
+)
 _LOST = "KV events were lost, so blocks from before then are only a guess. Give the engine a replay_endpoint."
 _UNMATCHED = (
     "Its KV events do not match the prompts that we send, so it is routed by history. Check that --tokenizer and "
@@ -42,6 +64,7 @@ class SelfCheck:
         index: Index,
         tracker: LoadTracker,
         outliers: OutlierDetector,
+        gateway_faults: GatewayFaults,
         metrics: Metrics,
         checks: Checks,
         clock: Clock,
@@ -50,6 +73,7 @@ class SelfCheck:
         self._index = index
         self._tracker = tracker
         self._outliers = outliers
+        self._gateway_faults = gateway_faults
         self._metrics = metrics
         self._checks = checks
         self._clock = clock
@@ -61,16 +85,21 @@ class SelfCheck:
 
     def run(self, loop_lag: float) -> None:
         """Call this about once a second, with how many seconds late the call is."""
-        failing = set(self._outliers.failing())
-        others_are_healthy = len(failing) < len(self._pool)
+        faults = self._gateway_faults
+        self._checks.report("body-mode", _UNREAD_BODY if self._recent(faults.unread_body_at) else None)
+        self._checks.report("served-endpoint", _FOREIGN if self._recent(faults.foreign_endpoint_at) else None)
         for endpoint in self._pool:
-            self._checks.report(
-                "endpoints", _EJECTED if endpoint in failing else None, endpoint.address, hint=others_are_healthy
-            )
+            self._check_health(endpoint)
             self._check_events(endpoint)
             self._check_predictions(endpoint)
         self._check_index()
         self._check_event_loop(loop_lag)
+
+    def _check_health(self, endpoint: Endpoint) -> None:
+        cause = self._outliers.cause(endpoint)
+        problem = _OUT_OF_SERVICE[cause] if cause else _ALL_FAILING if self._outliers.all_failing else None
+        detail = problem and f"{endpoint.spec.name or 'It'} {problem}"
+        self._checks.report("endpoints", detail, endpoint.address, hint=cause == "starting")
 
     def _check_index(self) -> None:
         sizes = sorted({self._index[each].block_size for each in self._pool if self._index[each].blocks})
@@ -100,7 +129,8 @@ class SelfCheck:
             silent = coverage.silent > 0
         address = endpoint.address
         self._checks.report("events", _why_silent(endpoint) if silent else None, address)
-        self._checks.report("event-format", _UNDECODABLE if self._recent(status.undecodable_at) else None, address)
+        undecodable = _OVER_LIMIT if status.over_limit else _UNDECODABLE
+        self._checks.report("event-format", undecodable if self._recent(status.undecodable_at) else None, address)
         self._checks.report("event-gaps", _LOST if self._recent(status.lost_at) else None, address)
         self._checks.report("token-ids", _UNMATCHED if coverage.unmatched >= _UNMATCHED_PROMPTS else None, address)
 

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from extproc.index.prefix_index import Index
 from extproc.load.capacity import Capacity, PoolLoad
+from extproc.load.outliers import OutlierDetector
 from extproc.load.tracker import LoadTracker
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.queue import RequestQueue
@@ -29,6 +30,7 @@ class State(Collector):
     capacity: Capacity
     saturation: SaturationDetector
     queue: RequestQueue
+    outliers: OutlierDetector
     checks: Checks
     metrics: Metrics
     ready: Callable[[], bool]
@@ -67,19 +69,27 @@ class State(Collector):
         yield gauge("kvpick_held_bytes", "Size of the bodies in this replica's flow-control queue.", self.queue.bytes)
         blocks = gauge("kvpick_index_blocks", "Cached blocks that KV events report.", labels=["endpoint"])
         requests = gauge("kvpick_requests_in_flight", "Requests in flight, from all replicas.", labels=["endpoint"])
+        ejected = gauge("kvpick_endpoint_ejected", "1 while the endpoint is ejected.", labels=["endpoint", "pod_name"])
         for endpoint in self.pool:
+            ejected.add_metric([endpoint.address, endpoint.spec.name], self._is_ejected(endpoint))
             blocks.add_metric([endpoint.address], len(self.index[endpoint].blocks))
             requests.add_metric([endpoint.address], self.tracker[endpoint].requests)
         passing = gauge("kvpick_check_ok", "1 while a check passes.", labels=["check"])
         for check in self.checks.all():
             passing.add_metric([check.name], check.ok)
-        yield from (blocks, requests, passing)
+        yield from (blocks, requests, ejected, passing)
+
+    def _is_ejected(self, endpoint: Endpoint) -> bool:
+        return self.outliers.cause(endpoint) not in (None, "starting")
 
     def _endpoint(self, endpoint: Endpoint, load: PoolLoad) -> dict[str, Any]:
         cache = self.index[endpoint]
         slot = endpoint.slot
         return {
             "address": endpoint.address,
+            "pod": endpoint.spec.name or None,
+            "ejected": self._is_ejected(endpoint),
+            "out_of_service": self.outliers.cause(endpoint),
             "sequence": self.sequence(endpoint),
             "blocks": len(cache.blocks),
             "in_flight": self.tracker[endpoint].requests,

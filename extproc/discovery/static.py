@@ -16,7 +16,9 @@ from extproc.types import EndpointSpec
 _SYNTAX = "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]"
 _ROLES = ("prefill", "decode", "both")
 # An address may also be written as an OpenAI base URL, such as http://host:8000/v1.
-_ADDRESS = re.compile(r"(?:http://)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\w+)(?:/v1)?/?", re.I)
+_ADDRESS = re.compile(
+    r"(?:http(?P<tls>s)?://)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\w+)(?:/v1)?/?", re.I
+)
 # A host that ends in a number is a mistyped IP address. The resolver would accept it, and read 10.0.1 as 10.0.0.1.
 _ENDS_IN_NUMBER = re.compile(r"(?:.*\.)?(?:\d+|0x[0-9a-f]+)", re.I)
 _RELOAD_SECONDS = 1.0
@@ -29,8 +31,6 @@ _CACHED_LINES = 4096  # The same lines are parsed every second, which is costly 
 def parse_endpoint(text: str) -> EndpointSpec:
     """Parse one `--endpoint` value, or one line of the file. Raises ValueError with a message for the user."""
     address, *options = (piece.strip() for piece in text.split(","))
-    if address.lower().startswith("https://"):
-        raise ValueError("engines are reached over plain HTTP, not https")
     match = _ADDRESS.fullmatch(address)
     if not match:
         raise ValueError(f"{address!r} is not of the form {_SYNTAX}, with an IPv6 host in brackets")
@@ -40,7 +40,9 @@ def parse_endpoint(text: str) -> EndpointSpec:
     if 0 in ports.values():
         raise ValueError("an engine's port cannot be 0")
     host = match["ipv6"] or match["host"]
-    return EndpointSpec(host, ports["http"], ports.get("events"), ports.get("replay"), role=role)
+    return EndpointSpec(
+        host, ports["http"], ports.get("events"), ports.get("replay"), role=role, tls=bool(match["tls"])
+    )
 
 
 def _parse_options(options: list[str]) -> dict[str, str]:
@@ -101,7 +103,9 @@ class StaticPool:
         for source, text in self._lines():
             try:
                 endpoint = parse_endpoint(text)
-                endpoint = replace(endpoint, host=await self._resolve(endpoint.host))
+                address = await self._resolve(endpoint.host)
+                name = "" if ":" in endpoint.host or address == endpoint.host else endpoint.host
+                endpoint = replace(endpoint, host=address, name=name)
                 first = by_address.setdefault((endpoint.host, endpoint.port), endpoint)
                 if first != endpoint:
                     raise ValueError(f"{text!r} repeats an endpoint with other options")

@@ -1,13 +1,13 @@
 """HTTP calls to the engines."""
 
 import contextlib
-from pathlib import Path
+import ssl
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from extproc.settings import SettingsError, read_file
+from extproc.settings import Settings, SettingsError, read_file
 from extproc.types import Endpoint, EngineError
 
 _MAX_GET_BYTES = 4 * 2**20
@@ -18,8 +18,9 @@ _TIMEOUT_SECONDS = 2.0
 class EngineClient:
     """Sends the engines' API key with each call, and limits how long an answer may take and how large it may be."""
 
-    def __init__(self, api_key_file: Path | None) -> None:
-        self._api_key_file = api_key_file
+    def __init__(self, settings: Settings) -> None:
+        self._api_key_file = settings.engine_api_key_file
+        self._tls = _tls_context(settings)
         self._api_key = self._read_api_key()
         # vLLM closes an idle connection after five seconds. Closing it first avoids sending a request into that race.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
@@ -45,11 +46,14 @@ class EngineClient:
         headers = {"accept-encoding": "identity", "content-type": "application/json"}
         if self._api_key:
             headers["authorization"] = f"Bearer {self._api_key}"
+        spec = endpoint.spec
         max_bytes = _MAX_GET_BYTES if body is None else _MAX_POST_BYTES
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
-                f"http://{endpoint.address}{path}",
+                f"{'https' if spec.tls else 'http'}://{endpoint.address}{path}",
+                ssl=self._tls,
+                server_hostname=spec.server_name if spec.tls else None,
                 data=body,
                 headers=headers,
                 allow_redirects=False,
@@ -60,6 +64,9 @@ class EngineClient:
                     reply += chunk
                     if len(reply) > max_bytes:
                         raise EngineError(f"{path} answered with too much", response.status)
+        except aiohttp.ClientConnectorCertificateError as error:
+            reason = getattr(error.certificate_error, "verify_message", "unknown")
+            raise EngineError(f"{path} has a TLS certificate that we do not trust ({reason})") from error
         except (aiohttp.ClientError, TimeoutError) as error:
             refused = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
             raise EngineError(f"{path} did not answer ({type(error).__name__})", refused=refused) from error
@@ -74,3 +81,17 @@ class EngineClient:
         if not (key.isascii() and key.isprintable()):
             raise SettingsError(f"--engine-api-key-file {self._api_key_file} must hold one line: the key")
         return key
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext:
+    path = settings.engine_ca_file
+    try:
+        context = ssl.create_default_context(cafile=path)
+    except ssl.SSLError as error:
+        raise SettingsError(f"--engine-ca-file {path} holds no certificate in PEM format") from error
+    except OSError as error:
+        raise SettingsError(f"cannot read --engine-ca-file {path}: {error.strerror}") from error
+    context.check_hostname = settings.checks_engine_names
+    if not settings.engine_tls_verify:
+        context.verify_mode = ssl.CERT_NONE
+    return context

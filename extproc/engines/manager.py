@@ -19,10 +19,12 @@ from extproc.telemetry.tasks import keep_running
 from extproc.types import Endpoint
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Connection:
     subscriber: Subscriber
+    scraper: Scraper
     tasks: list[asyncio.Task[None]]
+    reading_models: asyncio.Task[bool] | None = None
 
 
 class EngineManager:
@@ -62,7 +64,7 @@ class EngineManager:
         self._waiting.pop(endpoint, None)
         self._checks.report("open-files", None, endpoint.address)
         if connection := self._connections.pop(endpoint, None):
-            for task in connection.tasks:
+            for task in filter(None, [*connection.tasks, connection.reading_models]):
                 task.cancel()
             connection.subscriber.close()
         self._connect_waiting()
@@ -70,6 +72,11 @@ class EngineManager:
     def request_snapshot(self, endpoint: Endpoint) -> None:
         if connection := self._connections.get(endpoint):
             connection.subscriber.request_snapshot()
+
+    def read_models(self) -> None:
+        for connection in self._connections.values():
+            if not connection.reading_models or connection.reading_models.done():
+                connection.reading_models = asyncio.create_task(connection.scraper.read_models())
 
     def close(self) -> None:
         self._waiting.clear()
@@ -84,6 +91,9 @@ class EngineManager:
             self._checks.report("open-files", None, endpoint.address)
         problem = open_files_problem(len(self._connections) + len(self._waiting))
         for endpoint in self._waiting:
+            self._scrapes.record_started(
+                endpoint
+            )  # We cannot ask it, and our own limit must not take it out of service.
             self._checks.report("open-files", f"Its events and metrics are not read. {problem}", endpoint.address)
 
     def _connect(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
@@ -93,4 +103,4 @@ class EngineManager:
         if source:
             subscriber.listen(source)
         tasks = [keep_running(lambda: subscriber.run(scraper.scrape), "events"), keep_running(scraper.run, "scrape")]
-        self._connections[endpoint] = _Connection(subscriber, tasks)
+        self._connections[endpoint] = _Connection(subscriber, scraper, tasks)

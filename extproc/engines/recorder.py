@@ -13,17 +13,24 @@ from extproc.scheduling.cost import LoadedAdapters
 from extproc.scheduling.pool import Pool
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics, RecentRatio
-from extproc.types import Endpoint, EngineInfo
+from extproc.types import Endpoint, EngineError, EngineInfo
 
 _SCRAPES_IN_HIT_RATE = 30
 _SECONDS_UNTIL_FROZEN = 10
+_FAILURES_TO_REPORT = 2
+_UNREACHABLE = (
+    "Check that the engine has started and that the network lets us reach it. If it serves TLS, write https:// before "
+    "its address, or set --engine-tls, with --engine-ca-file."
+)
+_UNREAD = "Its load is known only from our own requests. SGLang has metrics only with --enable-metrics."
 
 
 @dataclass(slots=True)
 class _PastScrapes:
     last: Gauges = field(default_factory=Gauges)
     hit_rate: RecentRatio = field(default_factory=lambda: RecentRatio(_SCRAPES_IN_HIT_RATE))
-    refused: bool = False  # Whether the engine has refused a connection since it last answered.
+    failures: int = 0  # How many scrapes in a row have failed.
+    stored_at: float | None = None  # When its events had last stored a block, as of the last scrape.
     unchanged_seconds: float = 0  # How long its readings have been equal, with no request of ours on the engine.
 
 
@@ -50,10 +57,24 @@ class EngineRecorder:
         self._metrics = metrics
         self._checks = checks
         self._past: dict[Endpoint, _PastScrapes] = {}
+        self._untried: set[Endpoint] = set()
+        self.all_tried = asyncio.Event()  # It is set while every engine has either answered or failed to.
+        self.all_tried.set()
+        checks.report("scrapes", None)
         self.model_named = asyncio.Event()  # It is set once any engine has said which model it loaded.
+
+    def add(self, endpoint: Endpoint) -> None:
+        self._outliers.await_answer(endpoint)
+        self._untried.add(endpoint)
+        self.all_tried.clear()
 
     def remove(self, endpoint: Endpoint) -> None:
         self._past.pop(endpoint, None)
+        self._tried(endpoint)
+
+    def record_started(self, endpoint: Endpoint) -> None:
+        self._outliers.answered(endpoint)
+        self._tried(endpoint)
 
     def record_info(self, endpoint: Endpoint, info: EngineInfo) -> None:
         if info != endpoint.info:
@@ -66,19 +87,24 @@ class EngineRecorder:
         problem = "The engine refuses our API key, so its models are unknown. Set --engine-api-key-file."
         self._checks.report("engine-api-key", problem if refused else None, endpoint.address)
 
-    def record_failure(self, endpoint: Endpoint, refused: bool) -> None:
-        """Take a scrape that failed."""
-        # Only a refused connection shows that the engine is down. Any other error may affect our connection alone.
-        if refused:
-            self._past_scrapes(endpoint).refused = True
-            self._outliers.failed(endpoint)
+    def record_failure(self, endpoint: Endpoint, error: EngineError, answers: bool) -> None:
+        past = self._past_scrapes(endpoint)
+        past.failures += 1
+        if answers:
+            self._outliers.scraped(endpoint, self._has_progressed(endpoint, past.last, past))
+        else:
+            self._outliers.unanswered(endpoint, error.refused)
+        if past.failures >= _FAILURES_TO_REPORT:
+            problem = f"{error}. {_UNREAD if answers else _UNREACHABLE}"
+            self._checks.report("scrapes", problem, endpoint.address, hint=error.status == 404)
         self._set_asleep(endpoint, False)
+        self._tried(endpoint)
 
     def record_gauges(self, endpoint: Endpoint, gauges: Gauges) -> None:
         past = self._past_scrapes(endpoint)
-        if past.refused:
-            past.refused = False
-            self._outliers.reset(endpoint)
+        past.failures = 0
+        self._checks.report("scrapes", None, endpoint.address)
+        self._outliers.scraped(endpoint, self._has_progressed(endpoint, gauges, past))
         endpoint.metrics.prefix_caching = gauges.prefix_caching
         endpoint.metrics.max_adapters = gauges.max_adapters
         endpoint.metrics.active_adapters = gauges.active_adapters
@@ -92,6 +118,18 @@ class EngineRecorder:
         self._record_load(endpoint, gauges, past)
         self._record_hits(endpoint, gauges, past)
         past.last = gauges
+
+    def _has_progressed(self, endpoint: Endpoint, gauges: Gauges, past: _PastScrapes) -> bool:
+        """Whether the engine has done work since the last scrape. A hung one may still count arriving requests."""
+        stored_before = past.stored_at
+        past.stored_at = self._tracker[endpoint].coverage.stored_at
+        counters = ((past.last.generated, gauges.generated), (past.last.queried, gauges.queried))
+        return past.stored_at != stored_before or any(old is not None and old != new for old, new in counters)
+
+    def _tried(self, endpoint: Endpoint) -> None:
+        self._untried.discard(endpoint)
+        if not self._untried:
+            self.all_tried.set()
 
     def _record_load(self, endpoint: Endpoint, gauges: Gauges, past: _PastScrapes) -> None:
         unchanged = gauges == past.last and not self._tracker[endpoint].peak_requests

@@ -37,6 +37,9 @@ class Scraper:
         self._subscriber = subscriber
         self._last: gauges.Gauges | None = None
         self._idle = False
+        self._models_answer = False  # Whether the last call to /v1/models got any answer.
+        self._is_loading = False
+        self._has_answered = False
 
     @property
     def period(self) -> float:
@@ -49,11 +52,15 @@ class Scraper:
             ports = None
             if scrapes_until_info:
                 scrapes_until_info -= 1
-            elif await self._read_info():
+            elif await self.read_models():
                 ports = await info.read_ports(self._client, self._endpoint)
                 scrapes_until_info = _SCRAPES_BETWEEN_INFO
             self._subscriber.listen(await self._events.choose_source(self._endpoint, ports))
             await self.scrape()
+            if not self._last:
+                scrapes_until_info = (
+                    0  # This shows whether only /metrics is broken, and a restart may change the models.
+                )
             await asyncio.sleep(self._schedule.delay(self.period))
 
     async def scrape(self) -> None:
@@ -61,23 +68,34 @@ class Scraper:
             page = (await self._client.fetch(self._endpoint, "/metrics")).decode(errors="replace")
         except EngineError as error:
             self._last = None
-            self._sink.record_failure(self._endpoint, error.refused)
+            self._sink.record_failure(self._endpoint, error, error.status is not None or self._models_answer)
             return
         reading = gauges.parse(page) if len(page) <= _LARGE_PAGE_BYTES else await asyncio.to_thread(gauges.parse, page)
         self._idle = reading == self._last and not reading.running and not reading.waiting and not reading.asleep
         self._last = reading
         if reading.started is not None:
             self._subscriber.set_start_time(reading.started)
+        if not self._is_loading:
+            self._report_answer()
         self._sink.record_gauges(self._endpoint, reading)
 
-    async def _read_info(self) -> bool:
-        """Returns whether the engine answered at all."""
-        status = 200
+    async def read_models(self) -> bool:
+        """Returns whether the engine answered as one that has started."""
+        status: int | None = 200
         try:
             self._sink.record_info(self._endpoint, await info.read_info(self._client, self._endpoint))
         except EngineError as error:
-            if error.status is None:
-                return False
             status = error.status
+        self._models_answer = status is not None
+        # A proxy or a sidecar answers with one of these while the engine behind it loads its weights.
+        self._is_loading = status in (502, 503, 504)
+        if status is None or self._is_loading:
+            return False
         self._sink.record_api_key(self._endpoint, refused=status == 401)
+        self._report_answer()
         return True
+
+    def _report_answer(self) -> None:
+        if not self._has_answered:
+            self._has_answered = True
+            self._sink.record_started(self._endpoint)

@@ -15,7 +15,7 @@ from extproc.engines.ports import EventSource
 from extproc.engines.recovery import SnapshotSource
 from extproc.index.events import Event
 from extproc.index.snapshot import Position
-from extproc.types import Endpoint, EngineInfo, EventStatus
+from extproc.types import Endpoint, EngineError, EngineInfo, EventStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,11 @@ class ScrapeSink(Protocol):
 
     def record_gauges(self, endpoint: Endpoint, gauges: Gauges) -> None: ...
 
-    def record_failure(self, endpoint: Endpoint, refused: bool) -> None: ...
+    def record_started(self, endpoint: Endpoint) -> None:
+        """The engine has answered for the first time, so it may get requests."""
+
+    def record_failure(self, endpoint: Endpoint, error: EngineError, answers: bool) -> None:
+        """A scrape failed. `answers` means that the engine still answers something over HTTP."""
 
 
 class Readers(Protocol):
@@ -60,3 +64,6 @@ class Readers(Protocol):
     def remove(self, endpoint: Endpoint) -> None: ...
 
     def request_snapshot(self, endpoint: Endpoint) -> None: ...
+
+    def read_models(self) -> None:
+        """Ask every engine for its models now."""

@@ -128,7 +128,7 @@ class Subscriber:
             async with self._budget.large_decode:
                 batch = await asyncio.to_thread(decode_any, payload)
         if batch.errors:
-            self._count_undecodable(batch.errors)
+            self._count_undecodable(batch.errors, batch.over_limit)
         return batch
 
     async def apply(self) -> None:
@@ -225,10 +225,10 @@ class Subscriber:
         self._account.hold_replayed(held + sum(sockets.held_bytes(payload) for _, payload in payloads))
         return [(sequence, await self.decode(payload)) for sequence, payload in payloads], finished
 
-    def _count_undecodable(self, events: int) -> None:
+    def _count_undecodable(self, events: int, over_limit: bool = False) -> None:
         self._metrics.event_errors.inc(events)
         total = self._status.undecodable + events
-        self._status = replace(self._status, undecodable=total, undecodable_at=self._clock())
+        self._status = replace(self._status, undecodable=total, undecodable_at=self._clock(), over_limit=over_limit)
 
     def _progress(self) -> Progress:
         position = self.sequencer.position

@@ -1,8 +1,14 @@
 """Bootstrap configurations for a local Envoy: one that asks the picker, and a round-robin one to compare it with."""
 
-from typing import Any
+import ssl
+from dataclasses import dataclass
+from typing import Any, Self
 
-from extproc.gateway.messages import DESTINATION
+import certifi
+
+from extproc.gateway.messages import DESTINATION, UPSTREAM_ADDRESS
+from extproc.settings import Settings
+from extproc.types import OWN_PROXY_HEADER, RETRY_HEADERS, TLS_NAME_HEADER
 
 Json = dict[str, Any]
 Addresses = list[tuple[str, int]]
@@ -11,14 +17,43 @@ _TYPE_PREFIX = "type.googleapis.com/envoy.extensions."
 # Envoy's circuit breakers default to 1,024, which a pool with long streaming responses soon exceeds.
 _CIRCUIT_BREAKER_LIMIT = 40_000
 _STREAMS_PER_CONNECTION = 32
+_RETRY_BODY_BYTES = 8 * 2**20  # Envoy keeps a body of up to this size until the response begins, to send it again.
 
 
-def picking_config(host: str, port: int, pickers: Addresses, tls: bool, workers: bool = False) -> Json:
-    """Listen on `host` and `port`, and send each request to the endpoint that one of the `pickers` names."""
-    # Envoy connects to whatever address this header names, so a client's copy is removed before the picker sets it.
+@dataclass(frozen=True, slots=True)
+class EngineTrust:
+    """How Envoy checks the certificate of an engine that serves TLS. With no file, it accepts any."""
+
+    ca_file: str | None = None
+    check_name: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        if not settings.engine_tls_verify:
+            return cls()
+        ca_file = settings.engine_ca_file or ssl.get_default_verify_paths().cafile or certifi.where()
+        return cls(str(ca_file), settings.checks_engine_names)
+
+
+def picking_config(
+    host: str,
+    port: int,
+    pickers: Addresses,
+    tls: bool,
+    workers: bool = False,
+    trust: EngineTrust | None = None,
+    retries: bool = True,
+) -> Json:
+    """Listen on `host` and `port`, and send each request to the endpoint that one of the `pickers` names.
+
+    Without `trust`, no engine is reached over TLS.
+    """
+    # Envoy connects to whatever address these headers name, so a client's copies are removed before the picker runs.
+    mutations: list[Json] = [{"remove": name} for name in (DESTINATION, *RETRY_HEADERS, TLS_NAME_HEADER)]
+    mutations.append({"append": {"header": {"key": OWN_PROXY_HEADER, "value": "1"}}})
     drop_destination = {
         "@type": _TYPE_PREFIX + "filters.http.header_mutation.v3.HeaderMutation",
-        "mutations": {"request_mutations": [{"remove": DESTINATION}]},
+        "mutations": {"request_mutations": mutations},
     }
     ext_proc = {
         "@type": _TYPE_PREFIX + "filters.http.ext_proc.v3.ExternalProcessor",
@@ -31,6 +66,7 @@ def picking_config(host: str, port: int, pickers: Addresses, tls: bool, workers:
             "response_body_mode": "NONE",
             "response_trailer_mode": "SEND",
         },
+        "response_attributes": [UPSTREAM_ADDRESS],
         "message_timeout": "60s",
     }
     filters = [
@@ -38,21 +74,71 @@ def picking_config(host: str, port: int, pickers: Addresses, tls: bool, workers:
         {"name": "ext_proc", "typed_config": ext_proc},
     ]
 
-    engines = _engines_cluster([])
-    engines["type"] = "ORIGINAL_DST"
-    engines["lb_policy"] = "CLUSTER_PROVIDED"
-    engines["original_dst_lb_config"] = {"use_http_header": True, "http_header_name": DESTINATION}
-    return _bootstrap(host, port, filters, [_picker_cluster(pickers, tls, workers), engines])
+    clusters = [_picker_cluster(pickers, tls, workers), *_named_by_header("engines", None, retries)]
+    routes = [_route("engines", retries)]
+    if trust:
+        tls_clusters = _named_by_header("tls-engines", trust, retries)
+        (options,) = tls_clusters[0]["typed_extension_protocol_options"].values()
+        options["upstream_http_protocol_options"] = {
+            "auto_sni": True,
+            "auto_san_validation": trust.check_name,
+            "override_auto_sni_header": TLS_NAME_HEADER,
+        }
+        clusters += tls_clusters
+        routes.insert(0, _route("tls-engines", retries))
+        routes[0]["match"]["headers"] = [{"name": TLS_NAME_HEADER, "present_match": True}]
+    return _bootstrap(host, port, filters, routes, clusters)
 
 
 def round_robin_config(host: str, port: int, engines: Addresses) -> Json:
     """Listen on `host` and `port`, and send requests to the `engines` in turn, with no picker."""
-    return _bootstrap(host, port, [], [_engines_cluster(engines)])
+    return _bootstrap(host, port, [], [_route("engines", retries=False)], [_engines_cluster("engines", engines)])
 
 
-def _bootstrap(host: str, port: int, filters: list[Json], clusters: list[Json]) -> Json:
-    """One listener that runs these HTTP filters, and then routes every request to the cluster named "engines"."""
-    route = {"match": {"prefix": "/"}, "route": {"cluster": "engines", "timeout": "0s"}}
+def _route(cluster: str, retries: bool) -> Json:
+    route: Json = {"match": {"prefix": "/"}, "route": {"cluster": cluster, "timeout": "0s"}}
+    if retries:
+        # Only a request that never reached an engine is sent again, so none can run twice.
+        route["route"]["retry_policy"] = {"retry_on": "connect-failure", "num_retries": len(RETRY_HEADERS)}
+        route["request_body_buffer_limit"] = _RETRY_BODY_BYTES
+    return route
+
+
+def _named_by_header(name: str, trust: EngineTrust | None, retries: bool) -> list[Json]:
+    """An ORIGINAL_DST cluster reads one address from one header. So each try has a cluster and a header of its own."""
+    if not retries:
+        return [_original_dst_cluster(name, DESTINATION, trust)]
+    headers = (DESTINATION, *RETRY_HEADERS)
+    tries = [_original_dst_cluster(f"{name}-{number}", header, trust) for number, header in enumerate(headers)]
+    in_turn = {
+        "@type": _TYPE_PREFIX + "clusters.composite.v3.ClusterConfig",
+        "clusters": [{"name": each["name"]} for each in tries],
+    }
+    composite = _engines_cluster(name, []) | {
+        "lb_policy": "CLUSTER_PROVIDED",
+        "cluster_type": {"name": "envoy.clusters.composite", "typed_config": in_turn},
+    }
+    return [composite, *tries]
+
+
+def _original_dst_cluster(name: str, header: str, trust: EngineTrust | None) -> Json:
+    cluster = _engines_cluster(name, [])
+    cluster["type"] = "ORIGINAL_DST"
+    cluster["lb_policy"] = "CLUSTER_PROVIDED"
+    cluster["original_dst_lb_config"] = {"use_http_header": True, "http_header_name": header}
+    if trust:
+        validation = {"validation_context": {"trusted_ca": {"filename": trust.ca_file}}} if trust.ca_file else {}
+        cluster["transport_socket"] = _tls_socket(validation)
+    return cluster
+
+
+def _tls_socket(common: Json) -> Json:
+    context = {"@type": _TYPE_PREFIX + "transport_sockets.tls.v3.UpstreamTlsContext", "common_tls_context": common}
+    return {"name": "tls", "typed_config": context}
+
+
+def _bootstrap(host: str, port: int, filters: list[Json], routes: list[Json], clusters: list[Json]) -> Json:
+    """One listener that runs these HTTP filters, and then takes the first route that matches."""
     router = {"name": "router", "typed_config": {"@type": _TYPE_PREFIX + "filters.http.router.v3.Router"}}
     connection_manager = {
         "@type": _TYPE_PREFIX + "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -60,7 +146,8 @@ def _bootstrap(host: str, port: int, filters: list[Json], clusters: list[Json]) 
         "stream_idle_timeout": "3600s",
         # HTTP/1.0 is accepted because older releases of nginx use it by default when they proxy.
         "http_protocol_options": {"accept_http_10": True, "default_host_for_http_10": "kvpick"},
-        "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
+        "upgrade_configs": [{"upgrade_type": "websocket"}],
+        "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": routes}]},
         "http_filters": [*filters, router],
     }
     listener = {
@@ -77,22 +164,18 @@ def _picker_cluster(addresses: Addresses, tls: bool, workers: bool) -> Json:
     http2 = {"max_concurrent_streams": _STREAMS_PER_CONNECTION} if workers else {}
     cluster = _cluster("picker", {"explicit_http_config": {"http2_protocol_options": http2}}, addresses)
     if tls:
-        context = {
-            "@type": _TYPE_PREFIX + "transport_sockets.tls.v3.UpstreamTlsContext",
-            "common_tls_context": {"alpn_protocols": ["h2"]},
-        }
-        cluster["transport_socket"] = {"name": "tls", "typed_config": context}
+        cluster["transport_socket"] = _tls_socket({"alpn_protocols": ["h2"]})
     return cluster
 
 
-def _engines_cluster(addresses: Addresses) -> Json:
+def _engines_cluster(name: str, addresses: Addresses) -> Json:
     http_options = {
         "explicit_http_config": {"http_protocol_options": {}},
         # vLLM closes a connection after five idle seconds. Envoy closes it sooner, so that it never sends a request on
         # a connection that vLLM is closing.
         "common_http_protocol_options": {"idle_timeout": "4s"},
     }
-    return _cluster("engines", http_options, addresses)
+    return _cluster(name, http_options, addresses)
 
 
 def _cluster(name: str, http_options: Json, addresses: Addresses) -> Json:
@@ -101,6 +184,7 @@ def _cluster(name: str, http_options: Json, addresses: Addresses) -> Json:
         "max_connections": _CIRCUIT_BREAKER_LIMIT,
         "max_pending_requests": _CIRCUIT_BREAKER_LIMIT,
         "max_requests": _CIRCUIT_BREAKER_LIMIT,
+        "max_retries": _CIRCUIT_BREAKER_LIMIT,
     }
     cluster = {
         "name": name,

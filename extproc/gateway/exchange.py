@@ -11,31 +11,31 @@ The request's body mode decides when we route, and which reply carries the desti
   The reply to the body carries the destination.
 - NONE and STREAMED: the gateway chooses the upstream as soon as we reply to the headers, so we route without the body.
 
+A WebSocket upgrade is routed on its headers in every mode, because the client sends nothing more until it is answered.
+
 The request and the response each have their own state, because an engine may respond before the request has ended.
 
 The request (`RequestState`):
 
     READING     -> COMPLETE     The body ended, or there is none to wait for. The `Request` is emitted.
     READING     -> FORWARDING   `give_up`: the body is too slow, or the buffer is full. The `Request` is emitted.
+    READING     -> UPGRADED     The headers ask for a WebSocket. The `Request` is emitted.
     FORWARDING  -> COMPLETE     The last chunk of the body arrived, or the trailers did.
     any state   -> REFUSED      `refuse`: the body is too large, or the picker rejected the request.
 
 Only leaving READING emits the `Request`, so it is emitted at most once. In REFUSED every message is ignored.
 
-The response (`ResponseState`):
-
-    NOT_STARTED           -> AWAITING_FIRST_TOKEN   The headers of an event stream arrived: `ResponseStarted`.
-    NOT_STARTED           -> RELAYING               Any other headers arrived: `ResponseStarted`.
-    AWAITING_FIRST_TOKEN  -> RELAYING               The first bytes arrived: `FirstToken`. If they hold an error, a
-                                                    second `ResponseStarted` with the error's status is emitted instead.
+The response's headers cause `ResponseStarted`. If it is an event stream, `responses.EventStream` finds the later events
+in its body.
 
 `Exchange.outcome` says how the request would count if the stream ended now. It starts as ABORTED. It becomes DONE once
-the engine has finished, or UNSEEN if the response is an event stream whose body the gateway will not send us.
+the engine has finished, or UNSEEN if the gateway will not show us the end. `close` gives the last events.
 
 A message that is repeated or out of order never raises. Every streamed token passes through `receive` and
 `_on_response_body`, so those two do as little as they can.
 """
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
@@ -43,7 +43,18 @@ from typing import Any
 
 from extproc.gateway import messages, responses
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
-from extproc.types import FirstToken, Outcome, RefusedError, Request, ResponseEvent, ResponseStarted, Route, Usage
+from extproc.types import (
+    SILENCE_SECONDS,
+    Clock,
+    Outcome,
+    RefusedError,
+    Request,
+    ResponseEvent,
+    ResponseHidden,
+    ResponseStarted,
+    Route,
+    Stalled,
+)
 
 _DEBUG_HEADER = "x-kvpick"
 # The conformance suite names the endpoints to choose from in the first header, and reads the endpoint that served in
@@ -53,6 +64,7 @@ _CONFORMANCE_SERVED = "x-conformance-test-served-endpoint"
 _CONFORMANCE_ECHO = "x-echo-set-header"
 # A body up to this size is read even when the buffer is full, so that large requests cannot spoil small ones' routing.
 SMALL_BODY_BYTES = 64 * 1024
+_STALL_IN_GAPS = 4  # A stream has stalled if its last pause was this many times its usual one.
 
 # A chunk of the response body, other than the last. It is not yet a reply, so that the outbox can join it to others.
 ResponseChunk = bytes
@@ -78,20 +90,14 @@ class BodyMode(IntEnum):
 class RequestState(Enum):
     READING = auto()  # We are waiting for the headers, or collecting the body.
     FORWARDING = auto()  # The request was emitted before its body ended. Later chunks are sent straight back.
+    UPGRADED = auto()  # The chunks are WebSocket frames, which are sent straight back and have no limit in total.
     COMPLETE = auto()  # The request was emitted, and we need no more of its body.
     REFUSED = auto()  # We answered the client ourselves.
-
-
-class ResponseState(Enum):
-    NOT_STARTED = auto()
-    AWAITING_FIRST_TOKEN = auto()  # An engine sends a stream's headers before it does any work, so prefill goes on.
-    RELAYING = auto()  # Chunks are only searched for token usage and for the end of the stream.
 
 
 # Every streamed token is checked against these, and looking up a member on its enum class is slow in Python 3.11.
 _DUPLEX = int(BodyMode.FULL_DUPLEX_STREAMED)
 _REFUSED = RequestState.REFUSED
-_AWAITING_FIRST_TOKEN = ResponseState.AWAITING_FIRST_TOKEN
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,8 +124,9 @@ class Buffer:
 class Exchange:
     """The state of one ext-proc stream. The caller must call `release` when the stream ends, however it ends."""
 
-    def __init__(self, rules: Rules, buffer: Buffer) -> None:
+    def __init__(self, rules: Rules, buffer: Buffer, clock: Clock = time.monotonic) -> None:
         self._rules = rules
+        self._clock = clock
         self._buffer = buffer
         self._request_mode = rules.request_mode
         self._response_mode = rules.response_mode
@@ -134,7 +141,10 @@ class Exchange:
         self._buffered_bytes = 0  # What this exchange has taken from the shared buffer.
         self.refusal: RefusedError | None = None
 
-        self._response_state = ResponseState.NOT_STARTED
+        self._event_stream: responses.EventStream | None = None
+        self._responded_at: float | None = None
+        self._last_chunk_at = 0.0
+        self._response_chunks = 0
         self._added_response_headers: dict[str, str] = {}
         self.outcome = Outcome.ABORTED
 
@@ -153,6 +163,19 @@ class Exchange:
     @property
     def duplex(self) -> bool:
         return self._request_mode == _DUPLEX
+
+    @property
+    def gateway_waits_for_close(self) -> bool:
+        """NGINX Gateway Fabric closes its side after the request, and forwards it only when we have closed ours.
+
+        It is known by sending no pseudo-headers, because a client that leaves also makes Envoy close its side.
+        """
+        return not self._request.path and self._responded_at is None
+
+    @property
+    def can_leave(self) -> bool:
+        """Whether the gateway could finish this request without us, because no more body bytes will pass through."""
+        return self._request_state is RequestState.COMPLETE and self._response_mode == BodyMode.NONE
 
     def receive(self, message: ProcessingRequest) -> list[Event]:
         """Take the gateway's next message."""
@@ -224,6 +247,17 @@ class Exchange:
         self._request.skip_reason = reason
         return self._emit_request("request_body", RequestState.FORWARDING)
 
+    def close(self, cancelled: bool) -> list[ResponseEvent]:
+        """The stream has ended. Returns what the picker must hear before the request is released."""
+        if self.gateway_waits_for_close and not cancelled:
+            self.outcome = Outcome.UNSEEN
+            return [ResponseHidden()]
+        if self.outcome is Outcome.ABORTED and self._responded_at is not None and self._response_chunks:
+            usual_gap = (self._last_chunk_at - self._responded_at) / self._response_chunks
+            if self._clock() - self._last_chunk_at >= max(_STALL_IN_GAPS * usual_gap, SILENCE_SECONDS):
+                return [Stalled()]
+        return []
+
     def release(self) -> None:
         """Drop the request's body and return its bytes to the shared buffer. Calling this again does nothing."""
         self._chunks.clear()
@@ -239,12 +273,18 @@ class Exchange:
         self._request.headers = headers
         self._request.path = headers.get(":path", "")
         self._content_length = _number(headers.get("content-length"))
+        self._request.declared_bytes = self._content_length
         if self._content_length > self._rules.max_body_bytes:
             return self._refuse_too_large()
         if not self.duplex:
             self._request.timeout = self._rules.pick_timeout
 
-        if message.end_of_stream or self._request_mode in (BodyMode.NONE, BodyMode.STREAMED):
+        if message.end_of_stream:
+            return self._emit_request("request_headers", RequestState.COMPLETE)
+        if _is_upgrade(headers):
+            return self._emit_request("request_headers", RequestState.UPGRADED)
+        if self._request_mode in (BodyMode.NONE, BodyMode.STREAMED):
+            self._request.skip_reason = "body-mode"
             return self._emit_request("request_headers", RequestState.COMPLETE)
         if self.duplex:
             return []
@@ -258,6 +298,10 @@ class Exchange:
             return [] if self.duplex else [messages.proceed("request_body")]
 
         chunk = message.body
+        if self._request_state is RequestState.UPGRADED:
+            if self.duplex:
+                return [*messages.echo("request_body", chunk, last=message.end_of_stream)]
+            return [messages.proceed("request_body")]
         self.received_bytes += len(chunk)
         if self.received_bytes > self._rules.max_body_bytes:
             return self._refuse_too_large()
@@ -295,11 +339,9 @@ class Exchange:
         elif self._response_mode == BodyMode.NONE:
             self.outcome = Outcome.UNSEEN
 
-        # A buffered event stream reaches us only when it has ended, so it does not show when the first token came.
-        if is_event_stream and self._response_mode != BodyMode.BUFFERED:
-            self._response_state = ResponseState.AWAITING_FIRST_TOKEN
-        else:
-            self._response_state = ResponseState.RELAYING
+        self._responded_at = self._clock()
+        if is_event_stream:
+            self._event_stream = responses.EventStream(live=self._response_mode != BodyMode.BUFFERED)
 
         started = ResponseStarted(_number(headers.get(":status")), messages.read_served(message))
         if self._rules.conformance and started.served_by:
@@ -318,20 +360,17 @@ class Exchange:
         else:
             events = [chunk]
 
-        # As with the headers, events for the picker go before the reply.
-        if self._response_state is _AWAITING_FIRST_TOKEN and chunk:
-            self._response_state = ResponseState.RELAYING
-            status = responses.error_status(chunk)
-            if status is not None:
-                return [ResponseStarted(status, None), *events]
-            events.insert(0, FirstToken())
-        cached_tokens = responses.cached_tokens(chunk)
-        if cached_tokens is not None:
-            events.insert(0, Usage(cached_tokens))
-        # Many clients disconnect as soon as they read the closing event, before the engine ends the stream.
-        if last or chunk.endswith(responses.CLOSING_EVENT):
+        stream = self._event_stream
+        if stream is None:
+            found = responses.usage(chunk)
+        else:
+            found = stream.read(chunk)
+            self._last_chunk_at = self._clock()
+            self._response_chunks += stream.has_token
+        if last or (stream and stream.closed):
             self.outcome = Outcome.DONE
-        return events
+        # As with the headers, events for the picker go before the reply.
+        return [*found, *events] if found else events
 
     def _on_response_trailers(self) -> list[Event]:
         self.outcome = Outcome.DONE
@@ -367,6 +406,13 @@ class Exchange:
     def _client_routing_headers(self) -> list[str]:
         """The routing headers that the client sent, which must be removed."""
         return [name for name in messages.ROUTING_HEADERS if name in self._request.headers]
+
+
+def _is_upgrade(headers: dict[str, str]) -> bool:
+    """Some clients offer an upgrade to HTTP/2 with an ordinary POST, so a request with a body is not one."""
+    method = headers.get(":method")
+    has_body = method == "POST" or _number(headers.get("content-length"))
+    return method == "CONNECT" or ("upgrade" in headers and not has_body)
 
 
 def _number(text: str | None) -> int:

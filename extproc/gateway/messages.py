@@ -10,10 +10,11 @@ from typing import Any
 
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
 from extproc.scheduling import policies
-from extproc.types import RefusedError, Route
+from extproc.types import RETRY_HEADERS, TLS_NAME_HEADER, RefusedError, Route
 
 DESTINATION = "x-gateway-destination-endpoint"
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
+UPSTREAM_ADDRESS = "upstream.address"
 _SERVED = f"{DESTINATION}-served"
 _SUBSET = f"{DESTINATION}-subset"
 _SCORES = f"{DESTINATION}-scores"
@@ -26,6 +27,8 @@ ROUTING_HEADERS = (
     _SUBSET,
     _SCORES,
     DROPPED_REASON,
+    *RETRY_HEADERS,
+    TLS_NAME_HEADER,
     "x-prefiller-host-port",
     "x-encoder-hosts-ports",
     "x-kv-cache-source-host-port",
@@ -47,7 +50,8 @@ _OVERWRITE_IF_EXISTS_OR_ADD = 2  # This is a value of Envoy's `HeaderAppendActio
 def read_headers(message: Any) -> dict[str, str]:
     """The headers of an `HttpHeaders` message. Envoy puts each value in `raw_value`, and older gateways in `value`."""
     return {
-        header.key.lower(): header.raw_value.decode("latin-1") or header.value for header in message.headers.headers
+        header.key.lower(): header.raw_value.decode(errors="surrogateescape") or header.value
+        for header in message.headers.headers
     }
 
 
@@ -70,9 +74,10 @@ def split_names(*texts: str) -> frozenset[str]:
 def read_served(message: ProcessingRequest) -> str | None:
     """The endpoint that served the request, if the gateway reports it. After a retry it is not the one we picked."""
     served = _read_metadata(message, "envoy.lb", _SERVED)
-    if served is None:
-        return None
-    return served.string_value or None
+    if served is None and message.attributes:
+        # Our own Envoy sends it as an attribute, since its kind of cluster sets no such metadata.
+        served = next(iter(message.attributes.values())).fields.get(UPSTREAM_ADDRESS)
+    return None if served is None else served.string_value or None
 
 
 def proceed(phase: str, headers: Mapping[str, str] | None = None, remove: Iterable[str] = ()) -> ProcessingResponse:
@@ -133,7 +138,7 @@ def _set_headers(mutation: Any, headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
         option = mutation.set_headers.add(append_action=_OVERWRITE_IF_EXISTS_OR_ADD)
         option.header.key = name
-        option.header.raw_value = value.encode("latin-1")
+        option.header.raw_value = value.encode()
 
 
 def _read_metadata(message: ProcessingRequest, namespace: str, key: str) -> Any:

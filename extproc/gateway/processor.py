@@ -5,7 +5,7 @@ The protocol is in `exchange`. This module adds the I/O, the calls to the picker
 Its shape comes from one fact: grpcio leaks native memory whenever a read or write is cancelled (see `leaks`), and a
 gateway ends most streams by cancelling them. So no read or write is ever cancelled here:
 
-- A stream runs in a task of its own, shielded from the cancellation of its gRPC handler. When the gateway cancels, the
+- A stream runs in a task of its own, apart from the cancellation of its gRPC handler. When the gateway cancels, the
   pending read returns EOF, and the task ends by itself.
 - That task is cancelled only while it waits for the picker, which may have queued the request.
 - The timeout on a slow request body is a timer beside the pending read, not a timeout around it.
@@ -79,6 +79,7 @@ class Processor:
     accept_queue: AcceptQueue = field(default_factory=AcceptQueue)
     router_wait: RouterWait = field(default_factory=RouterWait)
     turns: Turns = field(init=False)
+    _streams: set["_Stream"] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.turns = Turns(int(_TURNS_SHARE_OF_BUFFER * self.buffer.free))
@@ -90,14 +91,24 @@ class Processor:
         )
         return grpc.method_handlers_generic_handler(SERVICE, {"Process": process})
 
+    def leave_streams(self) -> None:
+        """End with OK each stream that the gateway can finish alone. Cancelling it would cut the response."""
+        for stream in self._streams:
+            stream.leave_if_harmless()
+
     async def _process(self, _: AsyncIterator[Any], context: Any) -> None:
         stream = _Stream(self, context)
         task = asyncio.create_task(stream.run())
+        self._streams.add(stream)
         try:
-            await asyncio.shield(task)
-            # Envoy resets a stream just after it closes its side. If we returned at once, grpcio's write of the final
-            # status would race with that reset, and would leak when it lost. So we wait for the reset to cancel us.
-            await asyncio.sleep(_WAIT_FOR_RESET_SECONDS)
+            await stream.ended.wait()
+            if not task.done():
+                return
+            task.result()
+            if not stream.gateway_waits_for_close:
+                # Envoy resets a stream just after it closes its side. If we returned at once, grpcio's write of the
+                # final status would race with that reset, and would leak when it lost. So we wait to be cancelled.
+                await asyncio.sleep(_WAIT_FOR_RESET_SECONDS)
         except asyncio.CancelledError:
             stream.cancel()
             # grpcio releases the call when this handler ends, and any later read or write leaks.
@@ -107,6 +118,8 @@ class Processor:
         except DecodeError:
             log.warning("closing a stream whose message is not an ext-proc request")
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The message is not an ext-proc ProcessingRequest.")
+        finally:
+            self._streams.discard(stream)
 
 
 class _Stream:
@@ -126,6 +139,12 @@ class _Stream:
         self._turn: Turn | None = None
         self._turn_wait = 0.0
         self._accept_wait = processor.accept_queue.accepted()
+        self._routed = False  # Whether the destination and the whole body have been sent back.
+        self.ended = asyncio.Event()
+
+    @property
+    def gateway_waits_for_close(self) -> bool:
+        return self._exchange.gateway_waits_for_close
 
     async def run(self) -> None:
         try:
@@ -137,7 +156,12 @@ class _Stream:
         except _STREAM_ENDED_ERRORS:
             pass
         finally:
+            self.ended.set()
             self._clean_up()
+
+    def leave_if_harmless(self) -> None:
+        if self._routed and self._exchange.can_leave:
+            self.ended.set()
 
     def cancel(self) -> None:
         """Make `run` end soon, without cancelling a read or a write."""
@@ -149,7 +173,6 @@ class _Stream:
     async def _read_until_closed(self) -> None:
         """We never close first, because in duplex mode that silently drops the chunks already on their way to us."""
         exchange = self._exchange
-        in_request = True
         while True:
             message = await self._context.read()
             if message is grpc.aio.EOF or self._cancelled:
@@ -163,9 +186,9 @@ class _Stream:
             del message
             await self._handle(events)
             del events
-            if in_request:
+            if not self._routed:
                 await self._prepare_to_read(exchange.received_bytes - received_before)
-                in_request = self._reservation is None or exchange.body_to_come != 0
+                self._routed = self._reservation is not None and exchange.body_to_come == 0
 
     async def _prepare_to_read(self, last_chunk_bytes: int) -> None:
         """Between the request's messages, take or return a turn, and start the timer on the body."""
@@ -301,6 +324,8 @@ class _Stream:
         self._outbox.close()
         self._exchange.release()
         if self._reservation is not None:
+            for event in self._exchange.close(self._cancelled):
+                self._processor.picker.observe(self._reservation, event)
             self._processor.picker.release(self._reservation, self._exchange.outcome)
         if self._exchange.refusal:
             self._processor.metrics.refusals.labels(self._exchange.refusal.reason).inc()

@@ -3,6 +3,7 @@
 Both serve the standard gRPC health service.
 """
 
+import asyncio
 import errno
 import socket
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ _NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 
 # A pick may use this much of the gateway's message timeout. The rest is left for our reply to reach the gateway.
 _PICK_SHARE_OF_TIMEOUT = 0.75
+
+_LEAVING_SECONDS = 0.25  # At the end of a drain, the streams that we end with OK get this long to send that.
 
 _OWN_PORT_OPTIONS = [
     # With SO_REUSEPORT, which is gRPC's default, a second picker could bind the port and take half of the connections.
@@ -143,9 +146,9 @@ class Gateway(_Server):
         self.buffer = Buffer(settings.max_buffered_bytes)
         self._accept_queue = AcceptQueue()
         backlog = Backlog(checks)
-        processor = Processor(picker, _rules(settings), self.buffer, metrics, traces, backlog, self._accept_queue)
+        self._processor = Processor(picker, _rules(settings), self.buffer, metrics, traces, backlog, self._accept_queue)
         options = _EXT_PROC_OPTIONS + _PING_OPTIONS + (_SHARED_PORT_OPTIONS if shared else _OWN_PORT_OPTIONS)
-        super().__init__(grpc.aio.server(handlers=[processor.handler()], options=options))
+        super().__init__(grpc.aio.server(handlers=[self._processor.handler()], options=options))
 
     async def start(self) -> None:
         settings = self._settings
@@ -168,7 +171,11 @@ class Gateway(_Server):
     async def drain(self, seconds: float) -> None:
         """Accept no new streams, and give the running ones this long to end."""
         await self._accept_queue.close()
-        await self._server.stop(seconds)
+        deadline = asyncio.get_running_loop().call_later(seconds, self._processor.leave_streams)
+        try:
+            await self._server.stop(seconds + _LEAVING_SECONDS)
+        finally:
+            deadline.cancel()
 
     async def stop(self) -> None:
         await self._accept_queue.close()

@@ -65,7 +65,7 @@ def decode_any(payload: bytes) -> Batch:
             raise TypeError("the events are not a list")
         return _read_batch(float(stamp), items)
     except _TooLargeError:
-        return Batch(None, [EventsLost()], errors=1)
+        return Batch(None, [EventsLost()], errors=1, over_limit=True)
     except _MALFORMED:
         return Batch(None, [], errors=1)
 

@@ -99,6 +99,7 @@ class Batch:
     stamp: float | None
     events: list[Event]
     errors: int = 0  # The number of undecodable events. A wholly undecodable batch counts as one.
+    over_limit: bool = False  # The batch was dropped whole, because it is over one of the limits in `decoding`.
     first_stamp: float | None = None  # If several messages were decoded as one batch, this is the first one's time.
 
 

@@ -19,7 +19,7 @@ class EventCoverage:
         self.silent = 0
         self.silent_tokens = 0  # The uncached tokens of the silent prompts.
         self.unmatched = 0
-        self._stored_at: float | None = None
+        self.stored_at: float | None = None
         self._computed_when_stored = 0.0
 
     @property
@@ -36,14 +36,14 @@ class EventCoverage:
     def blocks_stored(self, now: float) -> None:
         self.silent = 0
         self.silent_tokens = 0
-        self._stored_at = now
+        self.stored_at = now
         self._computed_when_stored = self._endpoint.metrics.computed_tokens or 0
 
     def prompt_confirmed(self) -> None:
         self.unmatched = 0
 
     def prompt_unconfirmed(self, routed_at: float, new_tokens: int, exact: bool) -> None:
-        if self._stored_at is None or self._stored_at < routed_at:
+        if self.stored_at is None or self.stored_at < routed_at:
             self.silent += 1
             self.silent_tokens += new_tokens
         elif exact:

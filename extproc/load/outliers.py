@@ -1,102 +1,314 @@
-"""Outlier detection: keeps traffic away from an endpoint whose requests fail.
+"""Outlier detection: keeps traffic away from an endpoint that works worse than its peers.
 
-Such an endpoint has no queue, so by load alone it would look like the best one.
+Such an endpoint often has no queue, so by load alone it would look like the best one. `results` decides whether its
+requests make it an outlier. This module adds what the scrapes show, and keeps each endpoint's state:
+
+    starting    -> in service   The engine answered for the first time.
+    in service  -> ejected      Its requests stand out, or it answers neither scrapes nor requests.
+    ejected     -> in service   A trial request got further than the failed ones did, the cause is seen to be gone, or
+                                every other endpoint fails too.
 """
 
+import math
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
-from extproc.types import Clock, Endpoint, Slots
+from extproc.load.results import MEMORY_SECONDS, STALL_SECONDS, Ending, Results, SentRequest, Stage
+from extproc.telemetry.metrics import Metrics
+from extproc.types import SILENCE_SECONDS, Clock, Endpoint, Slots
 
-_EJECT_AT_FAILURES = 2.5  # Successes leave fractions in the count, so the threshold lies between two and three.
-_FAILURES_KEPT_BY_A_SUCCESS = 0.7
-_FIRST_EJECTION_SECONDS = 1.0
-_LONGEST_EJECTION_SECONDS = 10.0
+_MAX_PEERS = 16  # An endpoint is compared with at most this many others: those that have ended a request most lately.
+_UNANSWERED_SCRAPES_TO_EJECT = 2
+# A trial request goes to an ejected endpoint once in the longer time, or in the shorter if that is at most 1% of all.
+_TRIAL_SECONDS = 15.0
+_BUSY_TRIAL_SECONDS = 5.0
+_REQUESTS_PER_TRIAL = 100
 _MAX_SIGNATURES = 1024
-_SIGNATURE_SECONDS = 60.0
+_CAUSES = {Ending.ERROR: "errors", Ending.SILENT: "silence", Ending.CUT: "resets"}
+
+
+@dataclass(slots=True)
+class _Ejection:
+    cause: str  # One of `_CAUSES`, "unreachable" or "starting".
+    since: float
+    stage: Stage  # The furthest that the failed requests got.
+    gets_trials: bool
+    last_trial_at: float
+    requests_at_last_trial: int
 
 
 @dataclass(slots=True)
 class _Health:
-    failures: float = 0.0
-    ejection_seconds: float = _FIRST_EJECTION_SECONDS
-    ejected_until: float = 0.0
+    results: Results
+    in_flight: dict[SentRequest, None] = field(default_factory=dict)
+    restored_at: float = -math.inf
+    unanswered_scrapes: int = 0
+    answered_at: float = -math.inf  # When a scrape last got any answer.
+    failed_prefiller: Endpoint | None = None  # The prefiller with which the endpoint's last request failed.
 
 
 class OutlierDetector:
-    """Ejects an endpoint after three failures close together.
+    """Hears how every request of this replica ends, and how every scrape does."""
 
-    When an ejection ends, the endpoint gets one trial request and is ejected again for twice as long. A success ends
-    the ejection at once.
-
-    A request's *signature* is a hash of its path, model and API key. Every endpoint should accept or refuse requests
-    with the same signature alike.
-    """
-
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, metrics: Metrics, clock: Clock) -> None:
+        self._metrics = metrics
         self._clock = clock
-        self._health: dict[Endpoint, _Health] = {}  # Only endpoints that have failed lately are here.
+        self._health: dict[Endpoint, _Health] = {}  # The endpoint that last ended a request comes last.
+        self._ejections: dict[Endpoint, _Ejection] = {}
+        self._requests = 0
+        self._typical_seconds = 0.0  # A moving average of the time that successful requests take.
         # For each recent signature, the endpoint that last accepted it, and when.
         self._accepted: OrderedDict[int, tuple[Endpoint, float]] = OrderedDict()
+        self.all_failing = False  # Whether requests fail on every endpoint alike.
 
-    def failing(self) -> list[Endpoint]:
-        """The endpoints that are ejected, or that are due for a trial request."""
-        return [endpoint for endpoint, health in self._health.items() if health.failures >= _EJECT_AT_FAILURES]
-
-    def ejected(self) -> list[int]:
-        """The slots that must get no request at the moment."""
-        now = self._clock()
-        return [endpoint.slot for endpoint, health in self._health.items() if health.ejected_until > now]
-
-    def usable(self, slots: Slots) -> Slots:
-        """`slots` without the ejected ones, unless that would leave none."""
-        ejected = self.ejected()
-        if not ejected:
-            return slots
-        rest = slots[~np.isin(slots, ejected)]
-        return rest if len(rest) else slots
-
-    def is_endpoints_fault(self, endpoint: Endpoint, signature: int, status: int) -> bool:
-        """An unknown model or a wrong key is the client's fault, unless another endpoint has just accepted the same."""
-        if status in (401, 403, 404):
-            accepted_by, accepted_at = self._accepted.get(signature, (endpoint, 0.0))
-            return accepted_by is not endpoint and self._clock() - accepted_at < _SIGNATURE_SECONDS
-        return status >= 500 or status == 429
-
-    def picked(self, endpoint: Endpoint) -> None:
-        """If this is a failing endpoint's trial request, eject it again until that request has succeeded."""
-        health = self._health.get(endpoint)
-        if health and health.failures >= _EJECT_AT_FAILURES:
-            health.ejection_seconds = min(2 * health.ejection_seconds, _LONGEST_EJECTION_SECONDS)
-            health.ejected_until = self._clock() + health.ejection_seconds
-
-    def failed(self, endpoint: Endpoint) -> None:
-        health = self._health.setdefault(endpoint, _Health())
-        health.failures = min(health.failures + 1, _EJECT_AT_FAILURES + 1)
-        if health.failures >= _EJECT_AT_FAILURES:
-            health.ejected_until = self._clock() + health.ejection_seconds
-
-    def succeeded(self, endpoint: Endpoint, signature: int) -> None:
-        self._accepted[signature] = (endpoint, self._clock())
-        self._accepted.move_to_end(signature)
-        if len(self._accepted) > _MAX_SIGNATURES:
-            self._accepted.popitem(last=False)
-        if health := self._health.get(endpoint):
-            # A success lowers the count and does not reset it, so failing every other request also leads to ejection.
-            health.failures *= _FAILURES_KEPT_BY_A_SUCCESS
-            health.ejection_seconds = _FIRST_EJECTION_SECONDS
-            health.ejected_until = 0.0
-            if health.failures < 0.1:
-                self.reset(endpoint)
-
-    def reset(self, endpoint: Endpoint) -> None:
-        self._health.pop(endpoint, None)
+    def add(self, endpoint: Endpoint) -> None:
+        self._health[endpoint] = _Health(Results(endpoint))
 
     def remove(self, endpoint: Endpoint) -> None:
         """A model may leave the pool with its endpoint, and the 404s that follow are no fault of the others."""
-        self.reset(endpoint)
+        del self._health[endpoint]
+        self._ejections.pop(endpoint, None)
         for signature, (accepted_by, _) in list(self._accepted.items()):
             if accepted_by is endpoint:
                 del self._accepted[signature]
+
+    def maintain(self) -> None:
+        """Call this about once a second."""
+        now = self._clock()
+        for health in self._health.values():
+            health.results.expire(now)
+        in_service = [health for endpoint, health in self._health.items() if endpoint not in self._ejections]
+        self.all_failing = bool(in_service) and all(health.results.is_failing() for health in in_service)
+        if self.all_failing:
+            for endpoint, ejection in list(self._ejections.items()):
+                if ejection.cause in _CAUSES.values():
+                    self._restore(endpoint)
+
+    # What the scheduler asks.
+
+    def cause(self, endpoint: Endpoint) -> str | None:
+        """Why the endpoint is out of service, or None if it is not."""
+        ejection = self._ejections.get(endpoint)
+        return ejection.cause if ejection else None
+
+    def out_of_service(self) -> list[int]:
+        """The slots that are ejected or starting."""
+        return [endpoint.slot for endpoint in self._ejections]
+
+    def barred(self) -> list[int]:
+        """The slots that are out of service, apart from those that are due for a trial request."""
+        return [endpoint.slot for endpoint, ejection in self._ejections.items() if not self._is_due(ejection)]
+
+    def usable(self, slots: Slots) -> Slots:
+        """`slots` without the barred ones, unless that would leave none."""
+        if not self._ejections:
+            return slots
+        rest = slots[~np.isin(slots, self.barred())]
+        return rest if len(rest) else slots
+
+    def had_trouble(self, endpoint: Endpoint) -> bool:
+        return self._clock() - self._health[endpoint].results.trouble_at < MEMORY_SECONDS
+
+    def failed_before(self, request: SentRequest) -> bool:
+        """Whether the request should try another endpoint, because this one has just failed one like it."""
+        return self._health[request.endpoint].results.failed_before(request, self._clock())
+
+    def failed_prefiller(self, decoder: Endpoint) -> Endpoint | None:
+        """The decoder's next request must do without this prefiller, which shows which of the two is at fault."""
+        return self._health[decoder].failed_prefiller
+
+    def accepted_lately(self, signature: int, other_than: Endpoint | None = None) -> bool:
+        accepted_by, accepted_at = self._accepted.get(signature, (other_than, -math.inf))
+        return accepted_by is not other_than and self._clock() - accepted_at < MEMORY_SECONDS
+
+    # What happens to requests.
+
+    def sent(self, sent: SentRequest) -> None:
+        now = self._clock()
+        sent.routed_at = now
+        sent.silent_since = now
+        self._requests += 1
+        health = self._health[sent.endpoint]
+        health.in_flight[sent] = None
+        health.failed_prefiller = None
+        if self._ejections:
+            for endpoint in filter(None, (sent.endpoint, sent.prefiller)):
+                if ejection := self._ejections.get(endpoint):
+                    ejection.last_trial_at = now
+                    ejection.requests_at_last_trial = self._requests
+
+    def reached(self, sent: SentRequest, stage: Stage) -> None:
+        """The response has got this far with no error."""
+        sent.stage = stage
+        if sent.endpoint not in self._health:
+            return
+        if stage is Stage.HEADERS:
+            self._accepted[sent.signature] = (sent.endpoint, self._clock())
+            self._accepted.move_to_end(sent.signature)
+            if len(self._accepted) > _MAX_SIGNATURES:
+                self._accepted.popitem(last=False)
+            # The decoder's sidecar answers only once the prefill is done.
+            if sent.prefiller and sent.prefiller in self._health:
+                self._succeeded(sent.prefiller, sent)
+        ejection = self._ejections.get(sent.endpoint)
+        # An engine that hangs may still send a stream's headers.
+        is_proof = stage is Stage.FIRST_TOKEN or (ejection and ejection.cause != "silence")
+        if ejection and is_proof and sent.routed_at >= ejection.since and stage > ejection.stage:
+            self._restore(sent.endpoint)
+
+    def aborted(self, sent: SentRequest, stalled: bool) -> None:
+        """The stream ended early. `stalled` means that tokens had come, and had then stopped coming."""
+        seconds = self._clock() - sent.routed_at
+        if stalled or (sent.stage is not Stage.FIRST_TOKEN and seconds >= SILENCE_SECONDS):
+            self.ended(sent, Ending.SILENT)
+        elif seconds < max(self._typical_seconds, SILENCE_SECONDS):
+            self.ended(sent, Ending.CUT)
+        else:
+            # A reset makes a response shorter. One that outlasted most others was left because it was slow.
+            self.ended(sent, Ending.LEFT)
+
+    def ended(self, sent: SentRequest, ending: Ending | None) -> None:
+        """None is an ending that says nothing about the endpoint."""
+        health = self._health.get(sent.endpoint)
+        if health is None:
+            return
+        health.in_flight.pop(sent, None)
+        now = self._clock()
+        if ending is Ending.UNSEEN:
+            was_quick = now - sent.routed_at < SILENCE_SECONDS
+            if sent.stage is Stage.HEADERS and (was_quick or not health.results.shows_progress):
+                ending = Ending.SUCCESS
+            elif not health.results.shows_progress:
+                ending = None
+        if ending is Ending.SUCCESS:
+            self._typical_seconds += 0.05 * (now - sent.routed_at - self._typical_seconds)
+        if ending in (Ending.SUCCESS, Ending.LEFT):
+            self._succeeded(sent.endpoint, sent)
+        if ending:
+            self._record(sent, ending, now)
+        sent.blocks = None
+        sent.expected = None
+
+    # What happens to scrapes.
+
+    def await_answer(self, endpoint: Endpoint) -> None:
+        """Keep a new endpoint out of service until `answered` is called."""
+        self._ejections[endpoint] = self._new_ejection("starting", Stage.SENT, gets_trials=False)
+
+    def answered(self, endpoint: Endpoint) -> None:
+        if self.cause(endpoint) == "starting":
+            self._restore(endpoint)
+
+    def scraped(self, endpoint: Endpoint, progressed: bool) -> None:
+        """The engine answered a scrape in some way. `progressed` means that it has done work since the last one."""
+        health = self._health[endpoint]
+        health.unanswered_scrapes = 0
+        health.answered_at = self._clock()
+        if progressed:
+            health.results.progressed_at = health.answered_at
+        if ejection := self._ejections.get(endpoint):
+            works_again = progressed and ejection.cause == "silence" and ejection.stage is not Stage.FIRST_TOKEN
+            if works_again or ejection.cause == "unreachable":
+                self._restore(endpoint)
+        self._after_scrape(health)
+
+    def unanswered(self, endpoint: Endpoint, refused: bool) -> None:
+        """The engine answered none of our calls. `refused` means that its port is closed."""
+        health = self._health[endpoint]
+        serves_requests = health.results.succeeded_at > health.results.scraped_at
+        health.unanswered_scrapes = 0 if serves_requests and not refused else health.unanswered_scrapes + 1
+        cause = self.cause(endpoint)
+        if health.unanswered_scrapes >= _UNANSWERED_SCRAPES_TO_EJECT and cause not in ("starting", "unreachable"):
+            others = (each for each in self._health.values() if each is not health)
+            if any(not each.unanswered_scrapes and each.answered_at > health.answered_at for each in others):
+                # A closed port needs no trial request, because the next scrape finds out when it opens.
+                self._eject(endpoint, "unreachable", Stage.SENT, gets_trials=not refused)
+        self._after_scrape(health)
+
+    def _after_scrape(self, health: _Health) -> None:
+        """Silence is judged now, because a scrape is what shows whether the engine was working meanwhile."""
+        now = self._clock()
+        results = health.results
+        results.scraped_at = now
+        worked_at = max(results.succeeded_at, results.progressed_at)
+        if now - worked_at >= STALL_SECONDS:
+            for sent in health.in_flight:
+                if now - sent.routed_at < STALL_SECONDS:
+                    break
+                # We do not hear of each token, so only counters can show that a stream has stopped.
+                if not sent.ending and (sent.stage is Stage.SENT or results.shows_progress):
+                    sent.silent_since = max(sent.routed_at, worked_at)
+                    self._record(sent, Ending.SILENT, now)
+        self._judge(results.endpoint)
+
+    def _record(self, sent: SentRequest, ending: Ending, now: float) -> None:
+        is_listed = sent.ending is not None  # A request that stalled was listed while it was still in flight.
+        sent.ending = ending
+        sent.ended_at = now
+        if ending is not Ending.SUCCESS:
+            sent.find_conversation()
+        involved = [sent.endpoint]
+        if sent.prefiller and sent.prefiller in self._health and (ending is Ending.SUCCESS or not sent.stage):
+            involved.append(sent.prefiller)
+            if ending in _CAUSES:
+                self._health[sent.endpoint].failed_prefiller = sent.prefiller
+        for endpoint in involved:
+            health = self._health.pop(endpoint)
+            self._health[endpoint] = health
+            if not is_listed or sent not in health.results.recent:
+                health.results.recent.append(sent)
+            if ending is not Ending.SUCCESS:
+                health.results.trouble_at = now
+        if ending in (Ending.ERROR, Ending.CUT):
+            for endpoint in involved:
+                self._judge(endpoint, (ending,))
+
+    def _succeeded(self, endpoint: Endpoint, sent: SentRequest) -> None:
+        self._health[endpoint].results.succeeded_at = self._clock()
+        ejection = self._ejections.get(endpoint)
+        if ejection and (sent.routed_at >= ejection.since or ejection.cause == "silence"):
+            self._restore(endpoint)
+
+    def _judge(self, endpoint: Endpoint, kinds: tuple[Ending, ...] = tuple(_CAUSES)) -> None:
+        health = self._health[endpoint]
+        if endpoint in self._ejections or not self.had_trouble(endpoint):
+            return
+        for kind in kinds:
+            evidence = health.results.stands_out(kind, islice(self._peers(endpoint), _MAX_PEERS), self._succeeded_at)
+            # Old failures still count after a return, so one new failure ejects an endpoint that fails now and then.
+            if any(sent.routed_at >= health.restored_at for sent in evidence):
+                self._eject(endpoint, _CAUSES[kind], max(sent.stage for sent in evidence), gets_trials=True)
+                return
+
+    def _peers(self, endpoint: Endpoint) -> Iterator[Results]:
+        for other, health in reversed(self._health.items()):
+            if other is not endpoint and other not in self._ejections:
+                yield health.results
+
+    def _succeeded_at(self, endpoint: Endpoint) -> float:
+        health = self._health.get(endpoint)
+        return health.results.succeeded_at if health else -math.inf
+
+    def _eject(self, endpoint: Endpoint, cause: str, stage: Stage, gets_trials: bool) -> None:
+        self._ejections[endpoint] = self._new_ejection(cause, stage, gets_trials)
+        self._metrics.ejections.labels(cause).inc()
+
+    def _new_ejection(self, cause: str, stage: Stage, gets_trials: bool) -> _Ejection:
+        now = self._clock()
+        return _Ejection(cause, now, stage, gets_trials, now, self._requests)
+
+    def _restore(self, endpoint: Endpoint) -> None:
+        health = self._health[endpoint]
+        if self._ejections.pop(endpoint).cause == "unreachable":
+            health.results.recent.clear()  # They failed because the engine was down.
+        health.restored_at = self._clock()
+        health.unanswered_scrapes = 0
+
+    def _is_due(self, ejection: _Ejection) -> bool:
+        is_busy = self._requests - ejection.requests_at_last_trial >= _REQUESTS_PER_TRIAL
+        pause = _BUSY_TRIAL_SECONDS if is_busy else _TRIAL_SECONDS
+        return ejection.gets_trials and self._clock() - ejection.last_trial_at >= pause

@@ -20,6 +20,9 @@ from extproc.types import BlockKeys, Clock, Endpoint, Floats, Outcome, Overlap, 
 _EVENT_GRACE_SECONDS = 2.0  # An ended request's events get this long to arrive.
 # Estimating prefill visits every endpoint that needs it, so the more there are, the less often it is done.
 _ESTIMATE_SECONDS_PER_ENDPOINT = 0.0001
+_SHORTEST_PREFILL_SECONDS = 1.0  # A prefiller that has the whole prompt cached still has to send it to the decoder.
+_TYPICAL_OUTPUT_TOKENS = 256
+_SECONDS_PER_OUTPUT_TOKEN = 0.02
 _MAX_PROMPTS = 16  # Prompts are compared in pairs, so the rest of a larger batch is tracked by its length alone.
 _MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
 
@@ -37,6 +40,7 @@ class InFlightRequest:
     tokens: int
     expected: float  # How many of those tokens we expected to be cached.
     session: int | None
+    exact: bool  # Whether `tokens` was counted, and not guessed from bytes. A guess must not teach a rate.
     started: bool = False  # Whether its first token has come.
     outcome: Outcome | None = None
 
@@ -53,6 +57,7 @@ class LoadTracker:
         self._totals = np.zeros((4, 0))
         self._pending = PendingPrefixes(index)
         self._ended: deque[tuple[float, InFlightPrompt, Outcome]] = deque()  # Each waits for events until its time.
+        self._prefill_only: dict[InFlightPrompt, InFlightRequest] = {}
         self._ids = count()
         self.revision = 0  # It rises with every change of load.
         self.typical_prefill = 1000.0  # A moving average of the uncached tokens of a request.
@@ -130,12 +135,33 @@ class LoadTracker:
         # Tokens that were never looked up have no prediction, so they must not count as a wrong one.
         if all(prompt.exact or len(prompt.blocks.keys) for prompt in prompts):
             load.predictions.routed.add(tokens, expected)
-        self.typical_prefill += 0.02 * (tokens - expected - self.typical_prefill)
+        exact = bool(prompts) and all(prompt.exact for prompt in prompts)
+        if exact:
+            self.typical_prefill += 0.02 * (tokens - expected - self.typical_prefill)
         self._update_totals(load)
         ahead, _ = load.remaining_prefill()
-        request = InFlightRequest(next(self._ids), own, endpoint, list(prompts), now, ahead, tokens, expected, session)
+        exact = exact and all(prompt.exact for prompt in load.prefilling)
+        request = InFlightRequest(
+            next(self._ids), own, endpoint, list(prompts), now, ahead, tokens, expected, session, exact
+        )
         self._notify(request)
         return request
+
+    def release_when_prefilled(self, request: InFlightRequest) -> None:
+        """This is for a prefiller. A response that is not streamed shows nothing until decoding has ended too."""
+        self._prefill_only.update(dict.fromkeys(request.prompts, request))
+
+    def release_prefilled(self) -> None:
+        """Release the prefillers' requests whose end no event will show. Call this about once a second."""
+        self.totals()
+        for request in set(self._prefill_only.values()):
+            if self._clock() - request.routed_at >= _SHORTEST_PREFILL_SECONDS:
+                self._release_if_prefilled(request)
+
+    def expected_seconds(self, request: InFlightRequest, output_tokens: int) -> float:
+        """A guess of how long a request will run. `output_tokens` is its max_tokens, or 0."""
+        output = min(output_tokens or _TYPICAL_OUTPUT_TOKENS, _TYPICAL_OUTPUT_TOKENS)
+        return request.tokens_ahead / self._loads[request.endpoint].prefill_rate + output * _SECONDS_PER_OUTPUT_TOKEN
 
     def confirm(self, endpoint: Endpoint, stored: Words, block_size: int) -> None:
         """Take the keys of blocks that the endpoint's engine has just stored."""
@@ -146,6 +172,8 @@ class LoadTracker:
         if load.unconfirmed:
             for prompt in load.confirm(set(stored.tolist()), block_size):
                 self._stop_waiting(load, prompt)
+                if request := self._prefill_only.get(prompt):
+                    self._release_if_prefilled(request)
             for prompt in load.unconfirmed:
                 self._pending.update(prompt)
             self._update_totals(load)
@@ -169,6 +197,9 @@ class LoadTracker:
             return
         request.outcome = outcome
         self._notify(request)
+        if self._prefill_only:
+            for prompt in request.prompts:
+                self._prefill_only.pop(prompt, None)
         load = self._loads.get(request.endpoint)
         if not load:
             return
@@ -216,13 +247,20 @@ class LoadTracker:
         for endpoint, prompts in history.items():
             self._index[endpoint].remember(prompts)
 
+    def _release_if_prefilled(self, request: InFlightRequest) -> None:
+        load = self._loads.get(request.endpoint)
+        if not load or not any(prompt in load.prefilling for prompt in request.prompts):
+            request.exact = False  # We learn of the end late or by an estimate, so its time is no measurement.
+            self.release(request, Outcome.DONE)
+
     def _notify(self, request: InFlightRequest) -> None:
         if request.own and self.on_change:
             self.on_change(request)
 
     def _measured_rate(self, request: InFlightRequest) -> float:
         elapsed = self._clock() - request.routed_at
-        return request.tokens_ahead / elapsed if request.tokens_ahead >= _MEASURABLE_TOKENS and elapsed > 0 else 0.0
+        is_measurable = request.exact and request.tokens_ahead >= _MEASURABLE_TOKENS and elapsed > 0
+        return request.tokens_ahead / elapsed if is_measurable else 0.0
 
     def _stop_waiting(self, load: EndpointLoad, prompt: InFlightPrompt) -> None:
         """Stop waiting for events to confirm this prompt, and stop counting its unconfirmed blocks as cached."""

@@ -7,7 +7,8 @@ The function may index the body freely, because `Api.read` reports a missing or 
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,23 @@ from extproc.prompts.tokenizer import ChatTokenizer
 _BOOLEAN_FIELDS = ("add_generation_prompt", "continue_final_message", "add_special_tokens", "echo")
 _TRUE_STRINGS = ("1", "on", "t", "true", "y", "yes")
 _MAX_BYTES_WITH_RAW_SURROGATES = 2**17
+
+_SUFFIX_BY_FIELD = {
+    "prompt": "/completions",
+    "input": "/embeddings",
+    "messages": "/embeddings",
+    "token_ids": "/inference/v1/generate",
+    "input_ids": "/generate",
+    "text": "/generate",
+}
+_LIST_OF_TEXTS_OR_IDS = re.compile(rb'\[\s*["\[\d]')
+# This decoder only finds where these fields are, which is many times faster than parsing a large body.
+_FIELDS_DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "Fields",
+        [(name, msgspec.Raw, msgspec.Raw()) for name in (*_SUFFIX_BY_FIELD, "system", "encoding_format", "dimensions")],
+    )
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +63,24 @@ def find_api(path: str) -> Api | None:
     for suffix, api in _APIS.items():
         if path.endswith(suffix):
             return api
+    return None
+
+
+def infer_api(raw: bytes, headers: Mapping[str, str]) -> Api | None:
+    """Tell the API from the body's fields, for a gateway that sends no path."""
+    try:
+        fields = _FIELDS_DECODER.decode(raw)
+    except (ValueError, RecursionError):
+        return None
+    names = {name for name in fields.__struct_fields__ if getattr(fields, name)}
+    is_embedding = bool(names & {"encoding_format", "dimensions"})
+    if "messages" in names and not is_embedding:
+        return _APIS["/messages" if "system" in names or "anthropic-version" in headers else "/chat/completions"]
+    if "input" in names and not is_embedding and not _LIST_OF_TEXTS_OR_IDS.match(fields.input):
+        return _APIS["/responses"]
+    for name, suffix in _SUFFIX_BY_FIELD.items():
+        if name in names:
+            return _APIS[suffix]
     return None
 
 

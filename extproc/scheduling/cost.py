@@ -97,7 +97,7 @@ class Scorer:
 
     def _costs(self, request: TokenizedRequest, overlap: Overlap, slots: Slots) -> Costs:
         load = self._capacity.load()
-        length = float(request.keys.length)
+        length = float(request.keys.length or 1)
         requests = load.requests[slots]
 
         # The request waits for the prompts ahead of it, and then for the part of its own that is not cached.

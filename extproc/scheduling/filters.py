@@ -2,9 +2,8 @@
 
 There are two kinds of filter. A *requirement* may leave no endpoint, and the request then gets 503. A *preference* is
 ignored if no endpoint meets it, so that an engine can give its own error. To add a requirement, add a `_keep` to
-`destinations`, and to `prefillers` if it applies to prefill endpoints too. To add a preference for both, add a
-`_prefer` to `_apply_preferences`. If a filter keeps an array in `_rebuild`, whoever changes its input must call
-`Pool.refresh`.
+`destinations`. To add a preference, add a `_prefer` to `_apply_preferences`. Add either to `prefillers` if it applies
+to prefill endpoints too. If a filter keeps an array in `_rebuild`, whoever changes its input must call `Pool.refresh`.
 """
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from extproc.load.outliers import OutlierDetector
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import TokenizedRequest
-from extproc.types import Prompt, Slots
+from extproc.types import Endpoint, Prompt, Slots
 
 RuledOut = dict[int, str]  # For /explain: the reason why each slot is not a candidate.
 
@@ -38,24 +37,34 @@ class Filters:
             slots = _keep(slots, slots[self._decodes[slots]], "its role is not to decode", ruled_out)
         return self._apply_preferences(slots, request.prompt, ruled_out)
 
-    def prefillers(self, request: TokenizedRequest) -> Slots:
-        """The slots that may compute the prompt for another endpoint. Call `destinations` first."""
-        # Being healthy and awake are requirements here, because the decoding endpoint can prefill for itself.
-        slots = np.setdiff1d(np.flatnonzero(self._prefills), self._outliers.ejected() + self._asleep)
-        return self._apply_preferences(slots, request.prompt, None)
+    def prefillers(self, request: TokenizedRequest, decoder: Endpoint) -> Slots:
+        """The slots that may compute the prompt for this decoder. Call `destinations` first."""
+        # Every preference is a requirement here, because the decoder can prefill for itself.
+        prompt = request.prompt
+        allowed = self._prefills & (self._context > _longest(prompt)) & self._serving.get(prompt.model, True)
+        allowed[self._outliers.barred() + self._asleep] = False
+        failed = self._outliers.failed_prefiller(decoder)
+        if failed and failed in self._pool:
+            allowed[failed.slot] = False
+        return np.flatnonzero(allowed)
 
     def _apply_preferences(self, slots: Slots, prompt: Prompt, ruled_out: RuledOut | None) -> Slots:
         if prompt.model in self._serving:
             serving = slots[self._serving[prompt.model][slots]]
             slots = _prefer(slots, serving, "it does not serve this model", ruled_out)
         # The context should hold the prompt and one more token, and if possible all the output that is asked for.
-        longest = max(map(len, prompt.sequences), default=0) if prompt.exact else 0
+        longest = _longest(prompt)
         for needed in (longest + 1, longest + prompt.output):
             if needed > self._shortest_context:
                 slots = _prefer(slots, slots[self._context[slots] >= needed], "its context is too short", ruled_out)
         if self._asleep:
             slots = _prefer(slots, np.setdiff1d(slots, self._asleep), "it is asleep", ruled_out)
-        return _prefer(slots, self._outliers.usable(slots), "it has been failing", ruled_out)
+        usable = self._outliers.usable(slots)
+        if ruled_out is not None:
+            for slot in np.setdiff1d(slots, usable).tolist():
+                is_new = self._outliers.cause(self._pool[slot]) == "starting"
+                ruled_out[slot] = "it has not answered yet" if is_new else "it has been failing"
+        return usable
 
     def _rebuild(self) -> None:
         pool = self._pool
@@ -64,7 +73,7 @@ class Filters:
         self._decodes = np.zeros(width, bool)
         self._prefills = np.zeros(width, bool)
         self._context = np.full(width, np.inf)
-        serving: dict[str, NDArray[np.bool_]] = {}
+        serving: dict[str | None, NDArray[np.bool_]] = {}
         for endpoint in pool:
             role = endpoint.spec.role
             self._decodes[endpoint.slot] = role not in _ROLES_THAT_DO_NOT_DECODE
@@ -81,6 +90,10 @@ class Filters:
         self._asleep = [endpoint.slot for endpoint in pool if endpoint.metrics.asleep]
         self._shortest_context = self._context.min(initial=np.inf)
         self._all_decode = self._decodes.sum() == len(pool)
+
+
+def _longest(prompt: Prompt) -> int:
+    return max(map(len, prompt.sequences), default=0) if prompt.exact else 0
 
 
 def _keep(slots: Slots, kept: Slots, reason: str, ruled_out: RuledOut | None) -> Slots:

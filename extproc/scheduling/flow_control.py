@@ -137,7 +137,7 @@ class FlowControl:
             scaled_to_zero = self._settings.hold_for_endpoints and not len(self._pool)
             if scaled_to_zero and not attempt and not self._draining and request.priority >= 0:
                 return False
-            raise RefusedError(503, "rejected-no-endpoints", "No endpoint of the pool is ready for this request.")
+            raise _no_endpoints()
         request.uncached = choice.uncached
         return self._admits_queued(choice, attempt) if attempt else self._admits_new(choice)
 
@@ -168,7 +168,8 @@ class FlowControl:
         self._scanned_state = None
         for dropped in self.queue.add(queued):
             reason = "rejected-saturated" if dropped is queued else "evicted"
-            dropped.resolve(_too_many_requests(reason, "The pool is saturated, and the picker's queue is full."))
+            refusal = _too_many_requests(reason, "The pool is saturated, and the picker's queue is full.")
+            dropped.resolve(refusal if len(self._pool) else _no_endpoints())
         self._peers.set_own(self.queue.top_priority)
         self._has_requests.set()
         return queued
@@ -286,6 +287,10 @@ class FlowControl:
                 # The gateway will wait no longer, or we are shutting down. An engine's queue is better than a refusal.
                 self._attempt(schedule, Attempt(queued, now, forced=True))
         self._next_deadline = min((queued.deadline for queued in self.queue), default=math.inf)
+
+
+def _no_endpoints() -> RefusedError:
+    return RefusedError(503, "rejected-no-endpoints", "No endpoint of the pool is ready for this request.")
 
 
 def _too_many_requests(reason: str, message: str) -> RefusedError:

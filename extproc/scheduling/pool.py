@@ -26,6 +26,7 @@ class Pool:
         self.changed_at = clock()  # When an endpoint last joined or left.
         self.revision = 0  # It rises with every `refresh`.
         self.base_models: frozenset[str] = frozenset()  # Every name under which an engine serves its base model.
+        self.adapters: frozenset[str] = frozenset()
         self.max_context: int | None = None
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -76,6 +77,7 @@ class Pool:
     def refresh(self) -> None:
         """Call this when an endpoint's `info` has changed, or when it has fallen asleep or woken."""
         self.base_models = frozenset().union(*(endpoint.info.models for endpoint in self))
+        self.adapters = frozenset().union(*(endpoint.info.adapters for endpoint in self))
         self.max_context = max((endpoint.info.context or 0 for endpoint in self), default=0) or None
         self.revision += 1
 

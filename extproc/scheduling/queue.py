@@ -79,6 +79,8 @@ class RequestQueue:
 
     def add(self, queued: QueuedRequest) -> list[QueuedRequest]:
         """Returns the requests that were dropped to stay within the limits, which may include this one."""
+        if self._could_never_fit(queued):
+            return [queued]
         name = queued.request.tenant
         tenants = self._by_priority.setdefault(queued.request.priority, {})
         if name not in tenants:
@@ -131,6 +133,19 @@ class RequestQueue:
             if len(ranked) >= count:
                 break
         return ranked[:count]
+
+    def _could_never_fit(self, queued: QueuedRequest) -> bool:
+        """Whether it would be dropped even after every request that it may displace, which are then spared."""
+        if self.bytes + queued.size <= self._max_bytes:
+            return False
+        new = queued.request
+        staying = (
+            each.size
+            for each in self._all
+            if each.request.priority > new.priority
+            or (each.request.priority, each.request.tenant) == (new.priority, new.tenant)
+        )
+        return sum(staying) + queued.size > self._max_bytes
 
     def _next_to_drop(self) -> QueuedRequest:
         """The newest request of the largest tenant at the lowest priority, so that a flood displaces only itself."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from extproc.load.results import SentRequest
 from extproc.types import Endpoint, Floats, Overlap, Prompt, Request, RequestKeys, Slots
 
 
@@ -22,6 +23,20 @@ class TokenizedRequest:
 
     def __post_init__(self) -> None:
         self.uncached = max(self.prompt.length, 1)
+
+    @property
+    def signature(self) -> int:
+        return hash((self.http.path, self.prompt.model, self.http.headers.get("authorization")))
+
+    def as_sent(self, endpoint: Endpoint, prefiller: Endpoint | None, overlap: Overlap) -> SentRequest:
+        """The request as the outlier detector knows it. Call this after its prompt has been looked up."""
+        blocks = None
+        for prompts in self.keys.by_block_size.values():
+            blocks = prompts[0] if prompts else None
+        # The checksum misses the middle of a long body, and the last block's key covers that.
+        fingerprint = self.http.fingerprint ^ (blocks.keys[-1] if blocks and len(blocks.keys) else 0)
+        expected = overlap.expected[0] if blocks else None
+        return SentRequest(endpoint, prefiller, fingerprint, self.signature, self.session, blocks, expected)
 
 
 @dataclass(slots=True)

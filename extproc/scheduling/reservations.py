@@ -1,17 +1,22 @@
-"""A routed request, from reserving its load to releasing it: what the gateway is told, and what the response shows."""
+"""A routed request, from reserving its load to releasing it, and what its response shows on the way."""
 
+import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from extproc.load.caches import CacheView
 from extproc.load.outliers import OutlierDetector
+from extproc.load.results import Ending, SentRequest, Stage
 from extproc.load.tracker import InFlightRequest, LoadTracker
 from extproc.scheduling.cost import LoadedAdapters, Scorer
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice, TokenizedRequest
+from extproc.scheduling.routes import route_of
 from extproc.scheduling.sessions import Sessions
 from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
 from extproc.types import (
+    Clock,
     Endpoint,
     FirstToken,
     Outcome,
@@ -19,14 +24,23 @@ from extproc.types import (
     Prompt,
     Reservation,
     ResponseEvent,
+    ResponseHidden,
     ResponseStarted,
     Route,
+    Stalled,
     Usage,
 )
 
-_PREFILLER_HEADER = "x-prefiller-host-port"
-# A session's endpoint may not be the cheapest. It must still have the top score, for a gateway that picks by score.
-_MAX_OTHER_SCORE = 0.999
+_SWITCHING_PROTOCOLS = 101
+_ENDINGS = {Outcome.DONE: Ending.SUCCESS, Outcome.UNSEEN: Ending.UNSEEN, Outcome.FAILED: Ending.ERROR}
+
+
+@dataclass(slots=True)
+class GatewayFaults:
+    """When requests last showed that the gateway is set up wrongly. The self-check reports these."""
+
+    unread_body_at: float | None = None
+    foreign_endpoint_at: float | None = None
 
 
 @dataclass(slots=True)
@@ -35,9 +49,10 @@ class _Reserved:
     request: TokenizedRequest | None
     destination: InFlightRequest
     prefill: InFlightRequest | None
-    signature: int  # A hash of the path, model and API key, which tells the outlier detector whose fault a 4xx is.
+    sent: SentRequest | None  # It is None once the request can say nothing more about its endpoint's health.
     has_ids: bool
-    may_exist_elsewhere: bool
+    stalled: bool = False
+    hidden: bool = False
 
 
 class Reservations:
@@ -54,6 +69,7 @@ class Reservations:
         adapters: LoadedAdapters,
         outliers: OutlierDetector,
         metrics: Metrics,
+        clock: Clock,
     ) -> None:
         self._settings = settings
         self._pool = pool
@@ -64,13 +80,19 @@ class Reservations:
         self._adapters = adapters
         self._outliers = outliers
         self._metrics = metrics
+        self._clock = clock
         self._responses = {outcome: metrics.responses.labels(outcome.value) for outcome in Outcome}
         self._reserved: dict[int, _Reserved] = {}
+        self._hidden: list[
+            tuple[float, int]
+        ] = []  # This is a heap of each hidden response's estimated end, and its id.
+        self.gateway_faults = GatewayFaults()
+        self.on_model_in_doubt: Callable[[], None] = lambda: None  # An engine may have gained or lost a model.
 
     def reserve(self, choice: Choice) -> Reservation:
         """Count the request as load on its destination, and on its prefill endpoint if it has one."""
         request = choice.request
-        route = self._route(choice)
+        route = route_of(choice, self._pool, self._settings)
         self._metrics.picked(route)
         self._scorer.picked(choice)
         destination = self._add_load(choice.endpoint, request, choice.overlap, request.session, bool(choice.prefill))
@@ -78,11 +100,18 @@ class Reservations:
         if choice.prefill:
             self._scorer.picked(choice.prefill)
             prefill = self._add_load(choice.prefill.endpoint, request, choice.overlap, None, False)
-        signature = hash((request.http.path, request.prompt.model, request.http.headers.get("authorization")))
+            self._tracker.release_when_prefilled(prefill)
         has_ids = sum(map(len, request.keys.sequences)) == request.keys.length  # A large batch has only some of them.
-        self._reserved[destination.id] = _Reserved(
-            request, destination, prefill, signature, has_ids, _may_exist_elsewhere(request.prompt)
-        )
+        reserved = _Reserved(request, destination, prefill, None, has_ids)
+        self._reserved[destination.id] = reserved
+        self._watch(reserved, request, choice.overlap)
+
+        if request.prompt.fallback == "body-mode":
+            self.gateway_faults.unread_body_at = self._clock()
+        is_unlisted = request.adapter and request.adapter not in self._pool.adapters
+        # Some engines serve their model under any name, so a name that has worked is no news.
+        if is_unlisted and not self._outliers.accepted_lately(request.signature):
+            self.on_model_in_doubt()
         return Reservation(destination.id, route)
 
     def observe(self, reservation: Reservation, event: ResponseEvent) -> None:
@@ -91,33 +120,71 @@ class Reservations:
             return
         match event:
             case ResponseStarted():
-                if event.served_by:
-                    self._move_to(event.served_by, reserved, reservation.route)
-                reserved.request = None
-                if event.status >= 300:
-                    self.release(reservation, self._outcome_of_error(reserved, event.status))
-                elif reserved.prefill:
-                    # The decoding endpoint's sidecar answers only once the prefill is done.
-                    self._tracker.release(reserved.prefill, Outcome.DONE)
+                self._on_status(reservation, reserved, event)
             case FirstToken():
                 self._tracker.first_token(reserved.destination)
-                self._record_success(reserved)
+                if reserved.sent:
+                    self._outliers.reached(reserved.sent, Stage.FIRST_TOKEN)
             case Usage():
                 self._record_usage(reserved, event.cached_tokens)
+            case Stalled():
+                reserved.stalled = True
+            case ResponseHidden() if reserved.request and reserved.destination.endpoint in self._pool:
+                seconds = self._tracker.expected_seconds(reserved.destination, reserved.request.prompt.output)
+                heapq.heappush(self._hidden, (self._clock() + seconds, reservation.id))
+                reserved.hidden = True
+                reserved.request = None
 
     def release(self, reservation: Reservation, outcome: Outcome) -> None:
-        reserved = self._reserved.pop(reservation.id, None)
-        if reserved is None:
-            return
-        destination = reserved.destination
-        self._tracker.release(destination, outcome)
+        """A request whose response is hidden stays until its estimated end."""
+        reserved = self._reserved.get(reservation.id)
+        if reserved and not reserved.hidden:
+            self._end(reservation.id, outcome)
+
+    def expire(self) -> None:
+        """Release the requests whose hidden responses have probably ended."""
+        while self._hidden and self._hidden[0][0] <= self._clock():
+            _, reservation_id = heapq.heappop(self._hidden)
+            self._end(reservation_id, Outcome.UNSEEN)
+
+    def _end(self, reservation_id: int, outcome: Outcome) -> None:
+        reserved = self._reserved.pop(reservation_id)
+        self._tracker.release(reserved.destination, outcome)
         if reserved.prefill:
             self._tracker.release(reserved.prefill, outcome)
         self._responses[outcome].inc()
-        if outcome is Outcome.FAILED and destination.endpoint in self._pool:
-            self._outliers.failed(destination.endpoint)
-        elif outcome in (Outcome.DONE, Outcome.UNSEEN) and not destination.started:
-            self._record_success(reserved)
+        if outcome is Outcome.ABORTED and reserved.sent:
+            self._outliers.aborted(reserved.sent, reserved.stalled)
+        else:
+            self._stop_watching(reserved, _ENDINGS.get(outcome))
+
+    def _on_status(self, reservation: Reservation, reserved: _Reserved, event: ResponseStarted) -> None:
+        if event.served_by and not self._follow_gateway(event.served_by, reserved, reservation.route):
+            self._stop_watching(reserved, None)
+            self._end(reservation.id, Outcome.ABORTED)
+        elif event.status >= 300:
+            self._end(reservation.id, self._outcome_of_error(reserved, event.status))
+        else:
+            reserved.request = None
+            if reserved.sent:
+                self._outliers.reached(reserved.sent, Stage.HEADERS)
+            if event.status == _SWITCHING_PROTOCOLS:
+                self._stop_watching(reserved, Ending.SUCCESS)  # A WebSocket may rightly be silent for any time.
+            if reserved.prefill:
+                # The decoding endpoint's sidecar answers only once the prefill is done.
+                self._tracker.release(reserved.prefill, Outcome.DONE)
+
+    def _watch(self, reserved: _Reserved, request: TokenizedRequest, overlap: Overlap) -> None:
+        """Tell the outlier detector of the request, unless the engine will be kept waiting for its body."""
+        if request.prompt.fallback != "slow-body":
+            prefiller = reserved.prefill.endpoint if reserved.prefill else None
+            reserved.sent = request.as_sent(reserved.destination.endpoint, prefiller, overlap)
+            self._outliers.sent(reserved.sent)
+
+    def _stop_watching(self, reserved: _Reserved, ending: Ending | None) -> None:
+        if reserved.sent:
+            self._outliers.ended(reserved.sent, ending)
+            reserved.sent = None
 
     def _add_load(
         self, endpoint: Endpoint, request: TokenizedRequest, overlap: Overlap, session: int | None, prefilled: bool
@@ -131,32 +198,46 @@ class Reservations:
             self._adapters.used(endpoint, request.adapter)
         if session:
             self._sessions.pin(session, endpoint)
-        self._outliers.picked(endpoint)
         return self._tracker.reserve(endpoint, prompts, session=session)
 
-    def _move_to(self, address: str, reserved: _Reserved, route: Route) -> None:
-        """Move the load to the endpoint that the gateway really used, if that is not the one that we named."""
+    def _follow_gateway(self, address: str, reserved: _Reserved, route: Route) -> bool:
+        """Move the load to the endpoint that the gateway really used. Returns False if that is not in the pool."""
         request = reserved.request
-        named = reserved.destination.endpoint
+        if request is None or address == route.addresses[0]:
+            return True
         served = self._pool.find(address)
-        if request is None or served is None or served is named:
-            return
-        if served.address in route.addresses and named in self._pool:
-            self._outliers.failed(named)  # The gateway went on to one of our fallbacks, so it could not reach this one.
+        if served is reserved.destination.endpoint:
+            return True
+        is_fallback = (served.address if served else address) in route.addresses + route.retries
+        # If the gateway went on to one of our fallbacks, it could not reach the endpoint that we named.
+        self._stop_watching(reserved, Ending.ERROR if is_fallback else None)
+        if served is None:
+            if not is_fallback:
+                self.gateway_faults.foreign_endpoint_at = self._clock()
+            return False
         self._tracker.release(reserved.destination, Outcome.ABORTED)
         overlap = self._caches.overlap(request.keys)
         reserved.destination = self._add_load(served, request, overlap, request.session, bool(reserved.prefill))
+        self._watch(reserved, request, overlap)
+        return True
 
     def _outcome_of_error(self, reserved: _Reserved, status: int) -> Outcome:
-        if status == 404 and reserved.may_exist_elsewhere:
-            return Outcome.REJECTED
-        if self._outliers.is_endpoints_fault(reserved.destination.endpoint, reserved.signature, status):
+        request = reserved.request
+        if status >= 500 or status == 429:
             return Outcome.FAILED
-        return Outcome.REJECTED
-
-    def _record_success(self, reserved: _Reserved) -> None:
-        if reserved.destination.endpoint in self._pool:
-            self._outliers.succeeded(reserved.destination.endpoint, reserved.signature)
+        if request is None or status not in (401, 403, 404):
+            return Outcome.REJECTED
+        endpoint = reserved.destination.endpoint
+        if status == 404:
+            if _may_exist_elsewhere(request.prompt):
+                return Outcome.REJECTED
+            self.on_model_in_doubt()
+            model = request.prompt.model
+            if model and endpoint.info.models and model not in endpoint.info.models:
+                self._stop_watching(reserved, Ending.NO_SUCH_MODEL)  # An adapter has come or gone.
+                return Outcome.REJECTED
+        # An unknown path or a wrong key is the client's fault, unless another endpoint has just accepted the same.
+        return Outcome.FAILED if self._outliers.accepted_lately(request.signature, endpoint) else Outcome.REJECTED
 
     def _record_usage(self, reserved: _Reserved, cached_tokens: int) -> None:
         """Keep the engine's count beside our prediction, unless another endpoint prefilled or we had no token ids."""
@@ -164,28 +245,6 @@ class Reservations:
         if destination.endpoint in self._pool and reserved.has_ids and not reserved.prefill:
             reported = self._tracker[destination.endpoint].predictions.reported
             reported.add(destination.tokens, destination.expected, min(cached_tokens, destination.tokens))
-
-    def _route(self, choice: Choice) -> Route:
-        costs = choice.costs
-        slot = choice.endpoint.slot
-        route = Route(
-            [choice.endpoint.address],
-            cached_tokens=int(sum(choice.overlap.cached[:, slot].tolist())),
-            expected_tokens=int(sum(choice.overlap.expected[:, slot].tolist())),
-            tokens=choice.request.prompt.length,
-            token_source=choice.request.prompt.source,
-        )
-        if choice.prefill:
-            route.headers[_PREFILLER_HEADER] = choice.prefill.endpoint.address
-        if self._settings.fallback_endpoints:
-            others = [each for each in costs.slots[costs.total.argsort()].tolist() if each != slot]
-            route.addresses += [self._pool[each].address for each in others[: self._settings.fallback_endpoints]]
-        if self._settings.emit_endpoint_scores:
-            scores = (costs.total[choice.position] / costs.total).clip(max=_MAX_OTHER_SCORE)
-            for each, score in zip(costs.slots.tolist(), scores.tolist(), strict=True):
-                route.scores[self._pool[each].address] = score
-            route.scores[choice.endpoint.address] = 1.0
-        return route
 
 
 def _may_exist_elsewhere(prompt: Prompt) -> bool:

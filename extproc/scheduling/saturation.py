@@ -3,6 +3,7 @@
 import numpy as np
 
 from extproc.load.capacity import Capacity
+from extproc.load.outliers import OutlierDetector
 from extproc.load.tracker import LoadTracker
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice
@@ -14,7 +15,8 @@ _FULL_CACHE = 0.8  # A saturated engine's cache is never quite full, because the
 class SaturationDetector:
     """Turns load into figures that reach 1 when there is no room. `PoolLoad.pressure` gives one for each endpoint."""
 
-    def __init__(self, pool: Pool, tracker: LoadTracker, capacity: Capacity) -> None:
+    def __init__(self, pool: Pool, tracker: LoadTracker, capacity: Capacity, outliers: OutlierDetector) -> None:
+        self._outliers = outliers
         self._pool = pool
         self._tracker = tracker
         self._capacity = capacity
@@ -33,9 +35,14 @@ class SaturationDetector:
         return float(self._capacity.load().pressure()[self._pool.within(None)].min())
 
     def mean(self, slots: Slots | None = None) -> float:
-        """The saturation of these endpoints, or of all that are awake. At 1 or more, they can begin no more work."""
+        """The saturation of these endpoints, or of all that can serve. At 1 or more, they can begin no more work."""
         if slots is None:
-            slots = np.array([endpoint.slot for endpoint in self._pool if not endpoint.metrics.asleep], np.intp)
+            awake = [endpoint.slot for endpoint in self._pool if not endpoint.metrics.asleep]
+            slots = self._outliers.usable(np.array(awake, np.intp))
+        if not len(slots):
+            return 0.0
         load = self._capacity.load()
-        pressure = np.maximum(load.pressure(), load.memory / load.capacity / _FULL_CACHE)
-        return float(pressure[slots].mean()) if len(slots) else 0.0
+        pressure = np.sort(np.maximum(load.pressure(), load.memory / load.capacity / _FULL_CACHE)[slots])
+        # One long prompt fills only its own endpoint. So an endpoint counts for more than 1 only as far as most do.
+        median = pressure[(len(slots) - 1) // 2]
+        return float(np.minimum(pressure, max(median, 1)).mean())

@@ -2,7 +2,7 @@
 
 There are three kinds of path. Utility routes, such as `/metrics` and `/tokenize`, answer at once. The chat and
 completion routes go through the scheduler. Any other path is answered with the length and digest of the body that
-arrived, so that a test can tell whether a proxy changed it.
+arrived, so that a test can tell whether a proxy changed it. A WebSocket on such a path echoes each message.
 """
 
 import asyncio
@@ -14,9 +14,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Literal
 
 import jinja2
-from aiohttp import web
+from aiohttp import WSMsgType, web
 
 from extproc.sim.chat import Json
 from extproc.sim.config import EngineConfig
@@ -55,6 +56,9 @@ class Controls:
     calls: Counter[str] = field(default_factory=Counter)
     running: int = 0  # How many chat and completion requests are open, including those that are queued.
     fail_status: int | None = None  # While this is set, all but the utility routes answer with this status.
+    hung_paths: tuple[str, ...] = ()  # A request whose path starts with one of these is taken and never answered.
+    # After its first token, each stream is reset, sends an error event, or stops.
+    stream_fault: Literal["reset", "error", "stall"] | None = None
 
 
 class ApiError(Exception):
@@ -99,7 +103,7 @@ class Api:
         }
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        raw = await request.read()
+        raw = await request.read() if request.body_exists else b""
         record = RecordedRequest(request.path, request.headers, raw)
         utility_route = self._utility_routes.get(request.path)
         if utility_route:
@@ -107,6 +111,8 @@ class Api:
         else:
             self._controls.requests.append(record)
 
+        if request.path.startswith(self._controls.hung_paths):
+            await asyncio.Future()
         if not self._is_authorized(request):
             return web.json_response({"error": "Unauthorized"}, status=401)
         try:
@@ -116,6 +122,8 @@ class Api:
                 raise ApiError(self._controls.fail_status, "The engine was told to fail.")
             if request.path in (CHAT, COMPLETIONS):
                 return await self._generate(request, record)
+            if request.headers.get("upgrade", "").lower() == "websocket":
+                return await _echo_frames(request)
         except ApiError as error:
             return web.json_response(error.body, status=error.status)
         digest = hashlib.sha256(raw).hexdigest()
@@ -184,6 +192,7 @@ class Api:
             record.cached_tokens = sum(job.cached_tokens for job in jobs)
             if streaming:
                 await stream.write(_server_sent_events(reply.chunks(index, position)))
+                await self._inject_stream_fault(request, stream)
 
         self._controls.running += 1
         try:
@@ -201,6 +210,18 @@ class Api:
         finally:
             self._controls.running -= 1
         return stream if streaming else web.json_response(reply.whole())
+
+    async def _inject_stream_fault(self, request: web.Request, stream: web.StreamResponse) -> None:
+        match self._controls.stream_fault:
+            case "reset" if request.transport:
+                request.transport.close()
+                raise ConnectionResetError
+            case "error":
+                error = ApiError(500, "The engine was told to fail.")
+                await stream.write(_server_sent_events([error.body]) + b"data: [DONE]\n\n")
+                raise ConnectionAbortedError
+            case "stall":
+                await asyncio.Future()
 
     def _parse(self, raw: bytes) -> Json:
         body: Json = json.loads(raw)
@@ -241,6 +262,14 @@ class Api:
         output = self._model.answer(prompt, min(max_tokens, room))
         adapter = body["model"] if body["model"] in self._config.adapters else None
         return Job(prompt, output, adapter, body.get("cache_salt"))
+
+
+async def _echo_frames(request: web.Request) -> web.WebSocketResponse:
+    socket = web.WebSocketResponse(max_msg_size=0)
+    await socket.prepare(request)
+    async for message in socket:
+        await socket.send_frame(message.data.encode() if message.type is WSMsgType.TEXT else message.data, message.type)
+    return socket
 
 
 def _max_tokens(body: Json) -> int:

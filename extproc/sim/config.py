@@ -35,6 +35,8 @@ class EngineConfig:
     tokenize: bool = True
     event_sources: bool = True
 
+    # As vLLM's --ssl-certfile: a PEM file with the certificate and its key. With it, the engine serves only HTTPS.
+    ssl_certfile: str | None = None
     api_key: str | None = None  # As in vLLM, the key is required only on paths under /v1.
 
     @property

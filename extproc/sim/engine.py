@@ -1,6 +1,7 @@
 """Starts, stops and restarts one simulated engine, inside the caller's event loop."""
 
 import asyncio
+import ssl
 from typing import Any, Self
 
 from aiohttp import web
@@ -18,7 +19,8 @@ class Engine(Controls):
     """A simulated vLLM server. Use it with `async with`.
 
     A restart looks to clients like a new process on the same ports: the prefix cache is empty, event batches are
-    numbered from zero, and the start time changes. Tests inject faults with `gate`, `drop_events` and `fail_status`.
+    numbered from zero, and the start time changes. Tests inject faults with `gate`, `drop_events` and the fields of
+    `Controls`.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -81,10 +83,14 @@ class Engine(Controls):
         app = web.Application(client_max_size=MAX_BODY_BYTES + 1)
         app.router.add_route("*", "/{path:.*}", handle)
         app.on_response_prepare.append(add_engine_header)
+        tls = None
+        if self.config.ssl_certfile:
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            tls.load_cert_chain(self.config.ssl_certfile)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, auto_decompress=False)
         await self._runner.setup()
         try:
-            await web.TCPSite(self._runner, self.config.host, self.port, backlog=1024).start()
+            await web.TCPSite(self._runner, self.config.host, self.port, backlog=1024, ssl_context=tls).start()
             self.port = self._runner.addresses[0][1]
             self._publisher.open(f"kv@{self.address}@{self.config.names[0]}")
         except BaseException:

@@ -31,6 +31,7 @@ LABEL_VALUES = {
         "too-large",
         "stored-history",
         "slow-body",
+        "body-mode",
         "buffer-full",
         "deadline",
         "overload",
@@ -44,6 +45,7 @@ LABEL_VALUES = {
         "engine-refused",
     ),
     "responses": ("done", "unseen", "aborted", "rejected", "failed"),
+    "ejections": ("errors", "silence", "resets", "unreachable"),
     "token_source_switches": ("local", "engine", "approximate"),
     "token_audits": ("agree", "differ"),
     "event_gaps": ("replayed", "snapshot", "lost"),
@@ -84,6 +86,7 @@ class Metrics:
         self.refusals = self._counter("refusals", "Requests that the picker rejected instead of routing.", "reason")
         self.fallbacks = self._counter("fallbacks", "Requests routed without their exact token ids.", "reason")
         self.responses = self._counter("responses", "Routed requests that have ended, by outcome.", "outcome")
+        self.ejections = self._counter("ejections", "Times that outlier detection ejected an endpoint.", "cause")
         stages = self._histogram(
             "pick_stage", "Time to tokenize a request (tokens), and to choose its endpoint (choice).", "stage"
         )
@@ -141,6 +144,8 @@ class Metrics:
     def picked(self, route: Route) -> None:
         """Count a routed request and its tokens."""
         self._requests_by_source[route.token_source].inc()
+        if route.token_source == "none":
+            return  # Its length is only a guess, and it was never looked up.
         self.prompt_tokens.inc(route.tokens)
         self.predicted_tokens.inc(route.cached_tokens)
         self.hit_rate.add(route.expected_tokens, route.tokens)

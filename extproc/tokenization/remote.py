@@ -9,12 +9,12 @@ import itertools
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from cachetools import TTLCache
 
-from extproc.load.outliers import OutlierDetector
 from extproc.prompts import apis, chat
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import Query, as_ids
@@ -26,6 +26,7 @@ _MAX_TOKENIZE_CALLS = 16
 # Without this bound, every request would search the whole pool when no engine tokenizes.
 _MAX_CANDIDATES = 16
 _UNUSABLE_ROUTE_SECONDS = 30.0
+_FAILED_ENGINE_SECONDS = 60.0
 _FAILURES_BEFORE_PAUSE = 3
 _PAUSE_SECONDS = 5.0
 _NO_ROUTE = "The engines do not tokenize on request; vLLM does with --enable-scale-out."
@@ -43,19 +44,22 @@ class RemoteTokenizer:
     """Spreads tokenizing over the pool's engines in round-robin order.
 
     A request waits for the answer, so calls that are likely to fail are not made. A route that an engine lacks, or
-    for which it refuses our key, is skipped on that engine for a while. A few errors or timeouts in a row pause all
-    calls, like a circuit breaker.
+    for which it refuses our key, is skipped on that engine for a while. So is an engine after an error or a timeout,
+    unless all have had one. A few of those in a row pause all calls, like a circuit breaker.
     """
 
-    def __init__(self, pool: Pool, outliers: OutlierDetector, client: JsonClient, only: Endpoint | None = None) -> None:
-        """With `only`, every call goes to that endpoint."""
+    def __init__(
+        self, pool: Pool, out_of_service: Callable[[], list[int]], client: JsonClient, only: Endpoint | None = None
+    ) -> None:
+        """`out_of_service` gives the slots to avoid. With `only`, every call goes to that endpoint."""
         self._pool = pool
-        self._outliers = outliers
+        self._out_of_service = out_of_service
         self._client = client
         self._only = only
         self._turns = itertools.count()
         # The keys are pairs of address and path.
         self._unusable_routes: TTLCache[tuple[str, str], bool] = TTLCache(math.inf, _UNUSABLE_ROUTE_SECONDS)
+        self._failed: TTLCache[str, bool] = TTLCache(math.inf, _FAILED_ENGINE_SECONDS)  # The keys are addresses.
         self._consecutive_failures = 0
         self._paused_until = 0.0
         self.unavailable_reason: str | None = None  # Why the engines cannot tokenize. The next success clears it.
@@ -81,10 +85,11 @@ class RemoteTokenizer:
                 self._unusable_routes[endpoint.address, path] = True
                 statuses.append(error.status)
             except TimeoutError as error:
-                self._record_failure("The engines tokenize too slowly.")
+                self._record_failure(endpoint, "The engines tokenize too slowly.")
                 raise TokenizeError("deadline", "the engine did not tokenize in time") from error
             else:
                 self._consecutive_failures = 0
+                self._failed.pop(endpoint.address, None)
                 self.unavailable_reason = None
                 return sequences
 
@@ -95,9 +100,13 @@ class RemoteTokenizer:
 
     def _choose_endpoint(self, api: apis.Api, query: Query) -> Endpoint:
         """The next endpoint that serves the model and has a usable route, or failing that, the closest to it."""
-        slots = self._outliers.usable(self._pool.within(None))
+        slots = self._pool.within(None)
         if not len(slots):
             raise TokenizeError("engine-unavailable", "the pool is empty")
+        failed = [endpoint.slot for address in list(self._failed) if (endpoint := self._pool.find(address))]
+        for avoided in (self._out_of_service(), failed):
+            if avoided and len(rest := np.setdiff1d(slots, avoided)):
+                slots = rest
         turn = next(self._turns)
         model = query.options.get("model")
         in_turn = (self._pool[slots[(turn + step) % len(slots)]] for step in range(len(slots)))
@@ -118,14 +127,15 @@ class RemoteTokenizer:
         """Raise TokenizeError if the engine or the request is at fault, since another route would fail as well."""
         status = error.status
         if status is None or status == 429 or (status >= 500 and status != 501):
-            self._record_failure(f"The engines fail to tokenize: {error}.")
+            self._record_failure(endpoint, f"The engines fail to tokenize: {error}.")
             raise TokenizeError("engine-unavailable", str(error)) from error
         # vLLM answers 404 both for an unknown route and for an unknown model.
         unknown_model = status == 404 and not _may_serve(endpoint, query.options.get("model"))
         if unknown_model or status in (400, 413, 422):
             raise TokenizeError("engine-refused", str(error)) from error
 
-    def _record_failure(self, reason: str) -> None:
+    def _record_failure(self, endpoint: Endpoint, reason: str) -> None:
+        self._failed[endpoint.address] = True
         self._consecutive_failures += 1
         if self._consecutive_failures >= _FAILURES_BEFORE_PAUSE:
             self._paused_until = time.monotonic() + _PAUSE_SECONDS

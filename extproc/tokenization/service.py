@@ -6,7 +6,7 @@ The token ids come from the first of these sources that works:
     local        Our own copy of the model's tokenizer and chat template computes them.
     engine       An engine computes them, at the cost of an HTTP call.
     approximate  They are made from the prompt's bytes, and match only routing history.
-    none         There are no ids, only a length guessed from the body's size. The request is routed on load.
+    none         There are no ids, only a length guessed from the body's size, or 0 if the API has no prompt.
 
 The last two are fall-backs, which are counted by their reason.
 
@@ -24,6 +24,7 @@ from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import parse_qsl
 
 import structlog
 
@@ -52,6 +53,8 @@ _MAX_BYTES_ON_THE_LOOP = 64 * 1024
 # A chat template that needs more CPU time than this is stopped, and rendered again on a thread.
 _SECONDS_ON_THE_LOOP = 0.02
 _MAX_THREADS = 64
+_BYTES_PER_TOKEN = 4
+_LONGEST_GUESS = 131_072  # This stands in for the context length while no engine has named one.
 # Each prompt of a batch has a fixed cost, however short it is. A larger batch is tokenized on a thread. Choosing an
 # endpoint cannot move to one, so only this many prompts are looked up.
 _MAX_PROMPTS_ON_THE_LOOP = 64
@@ -102,9 +105,9 @@ class TokenizerService:
         return prompt
 
     async def _tokenize_or_guess(self, request: Request) -> Prompt:
+        api = apis.find_api(request.path) if request.path else apis.infer_api(request.body, request.headers)
         try:
-            api = None if request.skip_reason else apis.find_api(request.path)
-            if api:
+            if api and not request.skip_reason:
                 return await self._tokenize(api, request)
             reason = request.skip_reason or "other-path"
         except TokenizeError as error:
@@ -114,9 +117,16 @@ class TokenizerService:
         except Exception as error:
             log.error("tokenizing failed; routing on load", exception=unquoted(error))
             reason = "error"
-        guessed_length = max(len(request.body) // 4, 1)
-        prompt = Prompt("none", (), guessed_length, model_of(request.body), exact=False)
+        if reason == "body-mode" and not api:
+            reason = "other-path"
+        model = model_of(request.body) if request.body else _model_in_query(request.path)
+        prompt = Prompt("none", (), self._guess_length(request) if api else 0, model, exact=False)
         return self._fall_back(request, prompt, reason)
+
+    def _guess_length(self, request: Request) -> int:
+        """Most of a huge body is images or audio, and no prompt is longer than the context."""
+        tokens = max(len(request.body), request.declared_bytes) // _BYTES_PER_TOKEN
+        return min(max(tokens, 1), self._state.context or _LONGEST_GUESS)
 
     async def _tokenize(self, api: apis.Api, request: Request) -> Prompt:
         timeout = min(DEADLINE_SECONDS - request.waited, math.inf if request.timeout is None else request.timeout)
@@ -215,6 +225,11 @@ class TokenizerService:
             self._metrics.fallbacks.labels(reason).inc()
         prompt.fallback = reason
         return prompt
+
+
+def _model_in_query(path: str) -> str | None:
+    """A WebSocket has no body, and names its model in the URL."""
+    return dict(parse_qsl(path.partition("?")[2])).get("model")
 
 
 def _overloaded() -> TokenizeError:

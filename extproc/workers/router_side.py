@@ -19,7 +19,7 @@ from extproc.tokenization.service import TokenizerService
 from extproc.types import Endpoint, Outcome, Prompt, RefusedError, Request, Reservation, ResponseEvent, Route
 from extproc.workers.link import Handlers, Link
 
-_SCRAPE_CALLS = ("record_info", "record_api_key", "record_gauges", "record_failure")
+_SCRAPE_CALLS = ("record_info", "record_api_key", "record_started", "record_gauges", "record_failure")
 _EVENT_CALLS = ("record_progress", "load", "load_fresh", "restore", "merge_history")
 
 

@@ -23,7 +23,7 @@ from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.tokenization.sources import TokenizerState, TokenSources
 from extproc.tokenization.verifier import MAX_SAMPLE_BYTES, SAMPLE_SECONDS
-from extproc.types import Endpoint, EngineInfo, Outcome, Request, Reservation, ResponseEvent, TokenSource
+from extproc.types import Endpoint, EngineError, EngineInfo, Outcome, Request, Reservation, ResponseEvent, TokenSource
 from extproc.workers.link import Link
 
 
@@ -69,8 +69,11 @@ class RemoteRecorder:
     def record_gauges(self, endpoint: Endpoint, gauges: Gauges) -> None:
         self._link.notify("record_gauges", endpoint.slot, gauges)
 
-    def record_failure(self, endpoint: Endpoint, refused: bool) -> None:
-        self._link.notify("record_failure", endpoint.slot, refused)
+    def record_started(self, endpoint: Endpoint) -> None:
+        self._link.notify("record_started", endpoint.slot)
+
+    def record_failure(self, endpoint: Endpoint, error: EngineError, answers: bool) -> None:
+        self._link.notify("record_failure", endpoint.slot, error, answers)
 
     def record_progress(self, endpoint: Endpoint, progress: Progress) -> None:
         self._link.notify("record_progress", endpoint.slot, progress)

@@ -155,6 +155,10 @@ class Supervisor:
         if worker := self._reader_of(endpoint):
             worker.engines.request_snapshot(endpoint)
 
+    def read_models(self) -> None:
+        for worker in self._running():
+            worker.link.notify("read_models")
+
     async def _supervise(self, number: int) -> None:
         """Keep one worker running."""
         first_start = self._first_start[number]

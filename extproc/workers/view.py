@@ -42,5 +42,5 @@ class ViewSource:
             tokenizer_unavailable_reason=self._state.unavailable_reason,
             mismatched_apis=frozenset(self._sources.mismatched_apis),
             endpoints=self._endpoints,
-            ejected=frozenset(self._pool[slot].spec for slot in self._outliers.ejected()),
+            ejected=frozenset(self._pool[slot].spec for slot in self._outliers.out_of_service()),
         )

@@ -13,7 +13,6 @@ from extproc.engines.ports import EventSource
 from extproc.engines.sinks import Progress
 from extproc.gateway.server import Gateway, SharedPort
 from extproc.gateway.tls import Certificate
-from extproc.load.outliers import OutlierDetector
 from extproc.picker import RequestReader
 from extproc.prompts.errors import LoadError
 from extproc.prompts.tokenizer import ChatTokenizer
@@ -42,15 +41,6 @@ from extproc.workers.stand_ins import (
 _HEARTBEAT_SECONDS = 1.0
 _LOAD_RETRY_SECONDS = 30.0
 _GC_THRESHOLD = 10_000  # At Python's default of 700, a pass over a few hundred streams sets off useless collections.
-
-
-class _EjectedByRouter(OutlierDetector):
-    """Only the router sees how requests end, so a worker takes its word for which endpoints are ejected."""
-
-    slots: list[int] = []  # noqa: RUF012
-
-    def ejected(self) -> list[int]:
-        return self.slots
 
 
 class _TokenizerCopy:
@@ -99,7 +89,7 @@ class Worker:
         self._link = Link()
         self._policies = Policies()
         self._pool = Pool(time.monotonic)  # This is a copy of the router's whole pool, for remote tokenizing.
-        self._outliers = _EjectedByRouter(time.monotonic)
+        self._out_of_service: list[int] = []  # Only the router sees how requests end, so it names these slots.
         self._tokenizer_state = TokenizerState()
         self._reading: dict[int, Endpoint] = {}
         self._draining = False
@@ -116,6 +106,7 @@ class Worker:
                 "set_view": self._set_view,
                 "add_endpoint": self._add_endpoint,
                 "remove_endpoint": lambda endpoint_id: self._engines.remove(self._reading.pop(endpoint_id)),
+                "read_models": self._engines.read_models,
                 "request_snapshot": lambda endpoint_id: self._engines.request_snapshot(self._reading[endpoint_id]),
             }
             await self._link.open(connected, handlers)
@@ -131,12 +122,12 @@ class Worker:
         traces = Traces() if settings.tracing else None
         if traces:
             stack.push_async_callback(asyncio.to_thread, traces.close)
-        self._client = EngineClient(settings.engine_api_key_file)
+        self._client = EngineClient(settings)
         stack.push_async_callback(self._client.close)
 
         self._tokenizer_copy = _TokenizerCopy(self._config, state, checks)
         self._sources = RemoteSources(link, state, metrics, checks)
-        remote = RemoteTokenizer(self._pool, self._outliers, self._client)
+        remote = RemoteTokenizer(self._pool, lambda: self._out_of_service, self._client)
         tokenizers = TokenizerService(
             state, remote, metrics, checks, self._sources, RemoteVerifier(link).offer, self._config.threads
         )
@@ -178,7 +169,7 @@ class Worker:
         for endpoint in self._pool:
             endpoint.info = view.endpoints[endpoint.spec]
         self._pool.refresh()
-        self._outliers.slots = [endpoint.slot for endpoint in self._pool if endpoint.spec in view.ejected]
+        self._out_of_service = [endpoint.slot for endpoint in self._pool if endpoint.spec in view.ejected]
         self._tokenizer_state.context = self._pool.max_context
         self._tokenizer_state.unavailable_reason = view.tokenizer_unavailable_reason
         self._sources.mismatched_apis = set(view.mismatched_apis)

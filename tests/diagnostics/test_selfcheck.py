@@ -9,7 +9,14 @@ class Checked(Bench):
     def __init__(self, endpoints=1, **options):
         super().__init__(endpoints, **options)
         self.selfcheck = SelfCheck(
-            self.pool, self.index, self.tracker, self.outliers, self.metrics, self.checks, self.clock
+            self.pool,
+            self.index,
+            self.tracker,
+            self.outliers,
+            self.reservations.gateway_faults,
+            self.metrics,
+            self.checks,
+            self.clock,
         )
 
     def failing(self, lag=0.0):

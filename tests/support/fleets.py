@@ -100,7 +100,7 @@ class Bench:
 
     def state(self):
         parts = (self.pool, self.index, self.tracker, self.capacity, self.saturation, self.flow_control.queue)
-        return State(*parts, self.checks, self.metrics, lambda: True, lambda _: None, lambda: 1)
+        return State(*parts, self.outliers, self.checks, self.metrics, lambda: True, lambda _: None, lambda: 1)
 
     def recorder(self):
         parts = (self.pool, self.caches, self.tracker, self.capacity, self.outliers, self.adapters)
