@@ -25,4 +25,5 @@ ENV PATH=/opt/kvpick/bin:$PATH HF_HOME=/tmp/huggingface PYTHONUNBUFFERED=1
 USER 10001:10001
 EXPOSE 9002 9003 9090
 ENTRYPOINT ["kvpick"]
+# A manifest's `args` replace this. They may leave out `serve` if they begin with one of its flags.
 CMD ["serve"]

@@ -24,7 +24,20 @@ from extproc.cli.top import top
 from extproc.settings import SettingsError
 
 
+class _ServeByDefault(click.Group):
+    """Runs `serve` if the first argument is one of its flags.
+
+    A manifest's `args` replace the image's default command, and those written for another picker hold only flags.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and any(args[0].partition("=")[0] in option.opts for option in serve.params):
+            args = ["serve", *args]
+        return super().parse_args(ctx, args)
+
+
 @click.group(
+    cls=_ServeByDefault,
     commands=[serve, demo, doctor, explain, top],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
