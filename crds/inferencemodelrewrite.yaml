@@ -32,10 +32,8 @@ spec:
                     name: {type: string, minLength: 1, maxLength: 253}
                 rules:
                   type: array
-                  maxItems: 64
                   items:
                     type: object
-                    required: [targets]
                     properties:
                       matches:
                         description: Any one may match. With none, every model does.
@@ -51,15 +49,12 @@ spec:
                                 type: {type: string, default: Exact, enum: [Exact]}
                                 value: {type: string, minLength: 1}
                       targets:
+                        description: If any has a weight, those without one are never chosen.
                         type: array
                         minItems: 1
-                        maxItems: 32
-                        x-kubernetes-validations:
-                          - rule: self.all(t, has(t.weight)) || self.all(t, !has(t.weight))
-                            message: give a weight to every target or to none
                         items:
                           type: object
                           required: [modelRewrite]
                           properties:
-                            modelRewrite: {type: string, minLength: 1}
+                            modelRewrite: {type: string}
                             weight: {type: integer, format: int32, minimum: 1, maximum: 1000000}

@@ -6,6 +6,7 @@ There are two sources. `StaticPool` reads flags and a file. `Operator` follows a
     operator  `Operator`, the loop that lists and watches the InferencePool, its pods and its policies.
     pods      Turns an InferencePool and its pods into endpoints.
     policies  Turns InferenceObjectives and InferenceModelRewrites into routing policies.
+    gateways  Judges from an InferencePool whether gateways send its requests to this picker.
     api       The calls to the Kubernetes API, and the messages for their errors.
     watch     Runs kopf in a thread, to receive watch events.
     status    Writes the status of the PrefixIndex resource.

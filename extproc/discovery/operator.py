@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable
 
-from extproc.discovery import policies
+from extproc.discovery import gateways, policies
 from extproc.discovery.api import PODS, POOLS, Api, ApiError, Json, Kind, label_selector
 from extproc.discovery.pods import Pod, PodCache, find_pool
 from extproc.discovery.watch import Watch
@@ -24,6 +25,8 @@ class Operator:
 
     A watch event for a pod is applied directly. An event for the pool or for a policy only triggers an early resync.
     While the API is unavailable, the last known endpoints stay in use and the `membership` check fails.
+
+    The first call of `on_endpoints` makes the replica ready. It comes only once the pool and its policies are known.
     """
 
     def __init__(
@@ -34,6 +37,7 @@ class Operator:
         self._pool_name = settings.pool_name
         self._resync_interval = settings.resync_interval
         self._objectives_from_flags = dict(settings.objective)
+        self._own_service = gateways.NO_SERVICE if settings.proxy_port else os.environ.get(gateways.OWN_SERVICE)
         self._checks = checks
         self._rules = rules
         self._on_endpoints = on_endpoints
@@ -59,6 +63,10 @@ class Operator:
     async def _resync(self) -> float:
         """List everything, and report the result in the `membership` check. Returns the delay until the next resync."""
         try:
+            if self._endpoints is None:
+                # A replica that is ready without the rewrites would send engines model names that they do not know.
+                await self._read_policies()
+            # The pool is read before the policies from then on, so that their errors cannot hold up its changes.
             problem = await self._read_pool()
             policy_kinds = await self._read_policies()
             await self._keep_watching((POOLS, PODS, *policy_kinds))
@@ -74,7 +82,10 @@ class Operator:
 
     async def _read_pool(self) -> str | None:
         """List the pool and its pods, and publish the endpoints. Returns what is wrong with the pool, if anything."""
-        pool = find_pool(await self.api.list(POOLS, self._pool_name))
+        listing = await self.api.list(POOLS, self._pool_name)
+        pool = find_pool(listing)
+        verdict = gateways.judge(listing["items"][0], self._own_service) if pool else gateways.Verdict()
+        self._checks.report("pool-gateways", verdict.problem, hint=verdict.hint)
         self._pods.begin_listing()
         if pool is None:
             self._pods.replace(None, None)
@@ -100,6 +111,7 @@ class Operator:
             try:
                 listing = await self.api.list(kind)
                 found[kind] = listing["items"]
+                hint = policies.wrong_group_hint(found[kind], self._pool_name)
             except ApiError as error:
                 # These resources are optional, so a missing permission (403) or CRD (404) is not a failure.
                 if error.status not in (403, 404):

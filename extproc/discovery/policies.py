@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from extproc.discovery.api import Json, Kind
+from extproc.discovery.api import POOLS, Json, Kind
 from extproc.scheduling.policies import Rewrite
 
 # Both resources exist in two API groups. If both groups have an objective of one name, the later group here wins.
@@ -24,20 +24,40 @@ def rewrites(objects: Iterable[Json], pool_name: str) -> list[Rewrite]:
     rules = []
     for body in ours:
         for rule in body["spec"].get("rules") or ():
-            if rule.get("targets"):
-                rules.append(_read_rule(rule))
+            if (rewrite := _read_rule(rule)).targets:
+                rules.append(rewrite)
     return rules
+
+
+def wrong_group_hint(objects: Iterable[Json], pool_name: str) -> str | None:
+    """Names the objects that are ignored only because of their `poolRef.group`, which is easy to overlook."""
+    named = [body for body in objects if _pool_ref(body).get("name") == pool_name]
+    ignored = [body["metadata"]["name"] for body in named if not _in_our_group(body)]
+    if not ignored:
+        return None
+    return f"These are ignored, because their poolRef.group is not {POOLS.group}: {', '.join(ignored)}."
 
 
 def _read_rule(rule: Json) -> Rewrite:
     models = frozenset(match["model"]["value"] for match in rule.get("matches") or ())
-    targets = tuple(target["modelRewrite"] for target in rule["targets"])
-    weights = tuple(target.get("weight") or 1 for target in rule["targets"])
-    return Rewrite(models, targets, weights)
+    named = [target for target in rule.get("targets") or () if target["modelRewrite"]]
+    # As in llm-d, a target without a weight is chosen only if no target of its rule has one.
+    targets = [target for target in named if target.get("weight")] or named
+    names = tuple(target["modelRewrite"] for target in targets)
+    weights = tuple(target.get("weight") or 1 for target in targets)
+    return Rewrite(models, names, weights)
 
 
 def _applies_to(body: Json, pool_name: str) -> bool:
     """Whether the object refers to this pool and is not being deleted."""
+    ours = _pool_ref(body).get("name") == pool_name and _in_our_group(body)
+    return ours and not body["metadata"].get("deletionTimestamp")
+
+
+def _in_our_group(body: Json) -> bool:
+    return bool(_pool_ref(body).get("group", POOLS.group) == POOLS.group)
+
+
+def _pool_ref(body: Json) -> Json:
     spec = body.get("spec") or {}
-    pool_ref = spec.get("poolRef") or {}
-    return pool_ref.get("name") == pool_name and not body["metadata"].get("deletionTimestamp")
+    return spec.get("poolRef") or {}

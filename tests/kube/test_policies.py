@@ -71,6 +71,41 @@ async def test_objectives_and_rewrites_are_followed_even_when_their_crds_come_la
     assert "membership" not in await picker.failing()
 
 
+async def test_mixed_weights_and_the_pools_group_mean_what_they_do_in_llm_d(namespace, site):
+    def rewrite(name, *targets, **pool_ref):
+        rule = {"matches": [{"model": {"value": name}}]} | ({"targets": targets} if targets else {})
+        return resource("InferenceModelRewrite", name, poolRef={"name": POOL, **pool_ref}, rules=[rule])
+
+    def resource(kind, name, **spec):
+        return {"apiVersion": "llm-d.ai/v1alpha2", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+    a, b, c = ({"modelRewrite": name} for name in "abc")
+    await install_crds(namespace, "llm-d.ai")
+    await namespace.apply(
+        rewrite("mixed", a, b | {"weight": 1}, c),
+        rewrite("even", a, b),
+        rewrite("no-targets"),
+        rewrite("no-name", {"modelRewrite": ""}),
+        rewrite("foreign", a, group=OLD_GROUP),
+        resource("InferenceObjective", "batch", priority=-5, poolRef={"name": POOL, "group": OLD_GROUP}),
+    )
+    await site.pod("a", "127.0.0.2", adapters=("a", "b", "c", "no-targets", "no-name", "foreign"))
+    picker = await site.picker()
+    await picker.ready()
+
+    async def targets(model):
+        return {(await picker.explain(CHAT, chat("Hi", model=model)))["model"] for _ in range(40)}
+
+    assert await targets("mixed") == {"b"}
+    assert await targets("even") == {"a", "b"}
+    for unchanged in "no-targets", "no-name", "foreign":
+        assert await targets(unchanged) == {unchanged}
+    assert (await picker.explain(CHAT, chat("Hi"), headers={"x-llm-d-inference-objective": "batch"}))["priority"] == 0
+    (check,) = [each for each in (await picker.state())["checks"] if each["name"] == "policies"]
+    assert check["ok"]
+    assert "poolRef.group is not inference.networking.k8s.io: foreign" in check["detail"]
+
+
 async def test_role_labels_split_prefill_from_decode(rig, namespace, site):
     engines = {}
     for number, role in enumerate(["prefill", "decode", "encode"], 2):
