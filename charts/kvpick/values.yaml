@@ -5,8 +5,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The gateway that calls kvpick: gke, istio, envoy (Envoy AI Gateway or agentgateway), or none for any other.
-# With standalone, the chart adds an Envoy sidecar, so that no gateway is needed.
+# The gateway that calls kvpick: gke, istio, envoy (Envoy AI Gateway or agentgateway), nginx (NGINX Gateway Fabric), or
+# none for any other. With standalone, the chart adds an Envoy sidecar, so that no gateway is needed.
 provider: none
 
 pool:
@@ -14,17 +14,25 @@ pool:
   create: true  # Set it to false to use an InferencePool that you manage.
   matchLabels: {}  # The labels that select the model pods. Default: {app: <the pool's name>}.
   targetPorts: [8000]  # The model pods' HTTP ports, one for each data-parallel rank.
-  # While kvpick does not answer, the gateway picks an endpoint itself (FailOpen) or rejects requests (FailClose).
+  appProtocol: ""  # What the gateway speaks to the model pods: http or kubernetes.io/h2c. Default: the CRD's, http.
+  annotations: {}
+  # FailOpen asks the gateway to pick an endpoint itself while kvpick does not answer, and FailClose to reject requests.
+  # Most gateways fail requests with a body in either mode, so run two replicas. docs/install.md has each gateway's rule.
   failureMode: FailOpen
+  # Whether provider=gke adds the pool's HealthCheckPolicy and GCPBackendPolicy: true, false or auto. auto adds them to
+  # a pool that the chart creates, and keeps them if the release has them already.
+  gkePolicies: auto
 
-# An HTTPRoute that sends every path to the pool.
+# An HTTPRoute that sends requests to the pool.
 httpRoute:
   create: false
   parentRefs: []  # For example [{name: my-gateway}].
   hostnames: []
+  # The requests that it takes, such as [{headers: [{name: X-Gateway-Base-Model-Name, value: qwen}]}]. Default: all.
+  matches: []
 
 # With false, the gateway sends kvpick no response bodies, which saves most of kvpick's CPU. It needs provider=istio, or
-# provider=envoy with Envoy AI Gateway. The standalone Envoy never sends them.
+# provider=envoy with Envoy AI Gateway. NGINX and the standalone Envoy never send them.
 responseBodies: true
 # What the chart patches for responseBodies=false, in the Gateways of httpRoute.parentRefs.
 gatewayPatch:
@@ -45,6 +53,12 @@ tokenizer:
 
 # The Secret with the engines' API key, if they require one.
 engineApiKeySecret: {name: "", key: api-key}
+
+# For engines that serve TLS. It covers kvpick and the standalone Envoy. Any other gateway needs its own setting.
+engineTls:
+  enabled: false
+  verify: true  # With false, any certificate is accepted.
+  caSecret: {name: "", key: ca.crt}  # The Secret with the PEM certificates to trust. Default: the system's authorities.
 
 # TLS on the ext-proc port, which the gateway connects to.
 tls:
@@ -84,7 +98,9 @@ autoscaling:
     prometheusAddress: ""  # For keda, such as http://prometheus-operated.monitoring:9090.
 
 shutdown:
-  delaySeconds: 5  # How long a terminating pod still accepts requests, while gateways learn that it is not ready.
+  # How long a terminating pod still accepts requests, while gateways learn that it is not ready. With provider=gke,
+  # this default becomes 30. Helm cannot tell it from a 5 in your values file, so write "5" to keep it there.
+  delaySeconds: 5
   # How long it then waits for in-flight requests. Make it at least as long as the engines' grace period.
   timeoutSeconds: 120
 
@@ -120,6 +136,7 @@ standalone:
 
 # Any other flag of `kvpick serve`, without its leading dashes, such as {max-index-memory: 2GiB}.
 # The chart does not check the names. The values are visible in the pod's arguments, so put no password here.
+# With provider=istio, fallback-endpoints is 2 unless you set it.
 flags: {}
 env: []
 extraVolumes: []

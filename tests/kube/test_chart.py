@@ -11,11 +11,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from extproc.cli.serve import serve, to_settings
 from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.messages import DESTINATION
 from tests.support import ROOT, free_port, until
-from tests.support.chart import CHART, install, installed, installed_picker, rendered
+from tests.support.chart import CHART, install, installed, installed_picker, pod_of, rendered, settings_of
 from tests.support.command import run
 from tests.support.gateways import without
 from tests.support.kube import Namespace, running_cluster
@@ -27,6 +26,7 @@ ALWAYS += ["Role", "RoleBinding", "Service", "ServiceAccount"]
 PROVIDERS = {
     "none": [],
     "envoy": [],
+    "nginx": [],
     "gke": ["GCPBackendPolicy", "HealthCheckPolicy"],
     "istio": ["DestinationRule"],
     "standalone": ["ConfigMap", "Service"],
@@ -41,6 +41,7 @@ EVERYTHING = {
     "httpRoute": {"create": True, "parentRefs": [{"name": "gateway"}], "hostnames": ["llm.example.com"]},
     "tokenizer": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}, "path": "qwen"},
     "engineApiKeySecret": {"name": "engine"},
+    "engineTls": {"enabled": True, "caSecret": {"name": "authority", "key": "bundle.pem"}},
     "tls": {"secretName": "certificate"},
     "workers": 3,
     "replicas": 2,
@@ -60,22 +61,6 @@ EVERYTHING = {
 }
 
 
-@pytest.fixture(scope="module")
-def vendor_kinds(cluster):
-    cluster.install(ROOT / "tests/data/crds/vendors.yaml")
-
-
-@pytest.fixture
-def values(tmp_path):
-    """Gives Helm values in a file, where numbers are floats, unlike those of --set."""
-
-    def flag(**given):
-        (tmp_path / "values.json").write_text(json.dumps(given))
-        return f"--values={tmp_path}/values.json"
-
-    return flag
-
-
 async def kinds(namespace, *wanted):
     listing = await namespace.get(",".join(set(wanted)), "--selector=app.kubernetes.io/name=kvpick")
     return sorted(each["kind"] for each in listing["items"])
@@ -86,17 +71,6 @@ async def admit(namespace, deployment):
     template = deployment["spec"]["template"]
     pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "trial"}}
     await namespace.kubectl("create", "--dry-run=server", "-f", "-", stdin=json.dumps(pod).encode())
-
-
-async def settings_of(namespace, release):
-    args, _, _ = await installed_picker(namespace, release)
-    settings = to_settings(serve.make_context("serve", args).params)
-    settings.validate()
-    return settings
-
-
-async def pod_of(namespace, release):
-    return (await installed(namespace, release, "deployment"))["spec"]["template"]["spec"]
 
 
 def test_the_chart_carries_our_crd_and_no_other():
@@ -155,7 +129,7 @@ async def test_install_upgrade_and_uninstall(namespace, values, provider):
         await admit(namespace, await installed(namespace, "m", "deployment"))
     (rule,) = (await installed(namespace, "m", "httproute"))["spec"]["rules"]
     assert rule["backendRefs"] == [{"group": "inference.networking.k8s.io", "kind": "InferencePool", "name": "m"}]
-    assert ("timeouts" in rule) == (provider != "gke")
+    assert ("timeouts" in rule) == (provider not in ("gke", "nginx"))
     assert (await settings_of(namespace, "m")).workers == EVERYTHING["workers"]
     await namespace.helm("uninstall", "m")
     assert await kinds(namespace, *possible) == []
@@ -196,6 +170,11 @@ async def test_the_paths_in_the_arguments_are_mounted(namespace, values):
     assert at[Path(settings.tokenizer).parent]["persistentVolumeClaim"]["claimName"] == "models"
     key = settings.engine_api_key_file
     assert at[key.parent]["secret"]["items"] == [{"key": "api-key", "path": key.name}]
+    authority = settings.engine_ca_file
+    assert (str(authority), settings.engine_tls) == ("/etc/kvpick/engine-ca/ca.crt", True)
+    assert at[authority.parent]["name"] == "engine-ca"
+    assert at[authority.parent]["secret"]["secretName"] == "authority"
+    assert at[authority.parent]["secret"]["items"] == [{"key": "bundle.pem", "path": authority.name}]
 
 
 async def test_an_existing_pool_is_left_alone(namespace):
@@ -203,6 +182,10 @@ async def test_an_existing_pool_is_left_alone(namespace):
     before = await namespace.get("inferencepool", "mine")
     release = "3.1-" + "long" * 12  # No Service may be named like this.
     notes = await install(namespace, release, "--set=provider=standalone,pool.create=false,pool.name=mine")
+    assert "endpointPickerRef" not in notes  # Its network policy lets no gateway in.
+    notes = await install(namespace, release, "--set=pool.create=false,pool.name=mine")
+    assert "uninstalling that release deletes the pool" in notes
+    assert notes.index("provider=istio") < notes.index("endpointPickerRef")
     assert (await settings_of(namespace, release)).pool_name == "mine"
     assert await namespace.get("inferencepool", "mine") == before
     await namespace.patch("inferencepool", "mine", json.loads(re.search(r"-p '(.*)'", notes)[1]))
@@ -227,6 +210,15 @@ async def test_an_existing_pool_is_left_alone(namespace):
         ("flags.redis-url=redis://a", "redis.url"),
         ("flags.index-secret=a", "indexSecret"),
         ("provider=standalone,flags.fallback-endpoints=1", "one address"),
+        ("provider=envoy,flags.fallback-endpoints=2", "one address"),
+        ("provider=envoy,flags.fallback-endpoints={2}", "one address"),
+        ("provider=envoy,env[0].name=KVPICK_FALLBACK_ENDPOINTS,env[0].value=2", "one address"),
+        ("provider=nginx,flags.fallback-endpoints=1", "one address"),
+        ("engineTls.caSecret.name=x", "engineTls.enabled"),
+        ("engineTls.enabled=true,engineTls.verify=false,engineTls.caSecret.name=x", "only one"),
+        ("flags.engine-tls=true", "engineTls.enabled"),
+        ("pool.appProtocol=https", "appProtocol"),
+        ("shutdown.delaySeconds=5s", "delaySeconds"),
         ("provider=envoy,tls.enabled=false", "always use TLS"),
         ("tls.enabled=false,tls.secretName=x", "tls.secretName"),
         ("httpRoute.create=true", "httpRoute.parentRefs"),

@@ -2,12 +2,14 @@
 
 import asyncio
 
+import aiohttp
 import pytest
 import yaml
 
 from tests.support import ROOT, program, until
 from tests.support.chart import CHART, rendered
-from tests.support.command import run
+from tests.support.command import run, serve
+from tests.support.gateways import by_metadata
 from tests.support.rig import CHAT, chat, processor_of, text
 
 OFF = "responseBodies=false,httpRoute.create=true,httpRoute.parentRefs[0].name=gateway"
@@ -69,9 +71,59 @@ async def test_the_patch_keeps_responses_from_the_picker_and_their_load_reserved
     assert await picker.metric('kvpick_responses_total{outcome="unseen"}') == len(engines)
 
 
-@pytest.mark.parametrize("values", ["provider=istio,responseBodies=null", "provider=standalone,responseBodies=false"])
-async def test_no_patch_where_none_is_needed(values):
-    assert not {"EnvoyFilter", "EnvoyPatchPolicy"} & set(await rendered(values))
+async def test_behind_istio_a_refused_connection_goes_to_the_next_best_endpoint(rig):
+    (deployment,) = (await rendered("provider=istio,redis.enabled=false"))["Deployment"]
+    (flag,) = [each for each in deployment["spec"]["template"]["spec"]["containers"][0]["args"] if "fallback" in each]
+    _, third, _, second, best = engines = await rig.engines(5)
+    picker = await rig.picker(engines, fallback_endpoints=int(flag.removeprefix("--fallback-endpoints=")))
+
+    def with_the_default_retries_of_istio(config):
+        by_metadata(engines)(config)
+        kind = "type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate"
+        processor_of(config)[0]["route_config"]["virtual_hosts"][0]["routes"][0]["route"]["retry_policy"] |= {
+            "retry_host_predicate": [{"name": "previous", "typed_config": {"@type": kind}}],
+            "host_selection_retry_max_attempts": 5,
+        }
+
+    front = await rig.front(picker, edit=with_the_default_retries_of_istio)
+    turns = [text(200), "Yes.", text(200), "Yes.", text(200)]
+    for engine, count in (third, 1), (second, 3), (best, 5):
+        await rig.direct(engine).send(CHAT, chat(*turns[:count]))
+    await picker.settled(*engines)
+    await asyncio.gather(best.stop(), second.stop())
+    reply = await front.send(CHAT, chat(*turns))
+    assert (reply.status, reply.engine) == (200, third.address)
+
+
+async def test_fail_open_saves_a_request_with_a_body_only_once_no_picker_is_listed(rig):
+    (engine,) = await rig.engines(1)
+    picker = await serve(rig, f"--endpoint={engine.address}")
+    await picker.ready()
+
+    def fail_open(config):
+        by_metadata([engine])(config)
+        processor_of(config)[1]["failure_mode_allow"] = True
+
+    def unlisted(config):
+        fail_open(config)
+        config["static_resources"]["clusters"][0]["load_assignment"]["endpoints"] = []
+
+    front = await rig.front(picker, edit=fail_open)
+    engine.gate.clear()
+    async with front.open(CHAT, chat(text(20), stream=True)) as response:
+        picker.process.kill()
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.read()
+    engine.gate.set()
+    assert (await front.send(CHAT, chat(text(20)))).status == 500
+    assert (await front.send("/v1/models")).status == 200
+    front = await rig.front(picker, edit=unlisted)
+    assert (await front.send(CHAT, chat(text(20)))).status == 200
+
+
+@pytest.mark.parametrize(("provider", "bodies"), [("istio", "null"), ("standalone", "false"), ("nginx", "false")])
+async def test_no_patch_where_none_is_needed(provider, bodies):
+    assert not {"EnvoyFilter", "EnvoyPatchPolicy"} & set(await rendered(f"provider={provider},responseBodies={bodies}"))
 
 
 async def test_each_gateway_of_an_existing_route_is_patched_in_its_own_namespace():

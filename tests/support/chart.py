@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import yaml
 
+from extproc.cli.serve import serve, to_settings
 from tests.support import ROOT, program
 from tests.support.command import run
 
@@ -40,6 +41,17 @@ async def installed_picker(namespace, release):
     (command, *args), env, account = await installed_container(namespace, release, "picker")
     assert command == "serve"
     return args, env, account
+
+
+async def settings_of(namespace, release):
+    args, _, _ = await installed_picker(namespace, release)
+    settings = to_settings(serve.make_context("serve", args).params)
+    settings.validate()
+    return settings
+
+
+async def pod_of(namespace, release):
+    return (await installed(namespace, release, "deployment"))["spec"]["template"]["spec"]
 
 
 async def installed_container(namespace, release, component):

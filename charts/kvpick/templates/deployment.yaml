@@ -27,7 +27,7 @@ spec:
       serviceAccountName: {{ include "kvpick.name" . }}
       # A Service named kvpick-proxy would set KVPICK_PROXY_PORT, which the picker reads as a flag.
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ add $v.shutdown.delaySeconds $v.shutdown.timeoutSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add (include "kvpick.drainDelay" .) $v.shutdown.timeoutSeconds 10 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -47,6 +47,9 @@ spec:
           args: {{- include "kvpick.args" . | nindent 12 }}
           env:
             {{- $own := list (dict "name" "HF_HOME" "value" "/var/cache/huggingface") }}
+            {{- /* The picker compares this with the pool's endpointPickerRef. The standalone Envoy does not use that. */}}
+            {{- $service := $standalone | ternary "none" (printf "%s:9002" (include "kvpick.name" .)) }}
+            {{- $own = append $own (dict "name" "KVPICK_OWN_SERVICE" "value" $service) }}
             {{- $own = concat $own (include "kvpick.redisEnv" . | fromYamlArray) }}
             {{- with $v.tokenizer.hubTokenSecret }}{{ if .name }}
             {{- $own = append $own (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" .)) }}
@@ -100,6 +103,9 @@ spec:
             {{- if $v.engineApiKeySecret.name }}
             - {name: engine-api-key, mountPath: /etc/kvpick/engine, readOnly: true}
             {{- end }}
+            {{- if (($v.engineTls).caSecret).name }}
+            - {name: engine-ca, mountPath: /etc/kvpick/engine-ca, readOnly: true}
+            {{- end }}
             {{- if $v.tokenizer.volume }}
             - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
             {{- end }}
@@ -117,6 +123,12 @@ spec:
           secret:
             secretName: {{ quote .name }}
             items: [{key: {{ quote .key }}, path: api-key}]
+        {{- end }}{{ end }}
+        {{- with ($v.engineTls).caSecret }}{{ if .name }}
+        - name: engine-ca
+          secret:
+            secretName: {{ quote .name }}
+            items: [{key: {{ .key | default "ca.crt" | quote }}, path: ca.crt}]
         {{- end }}{{ end }}
         {{- with $v.tokenizer.volume }}
         - {{ set (deepCopy .) "name" "tokenizer" | toJson }}

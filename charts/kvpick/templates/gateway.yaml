@@ -12,12 +12,15 @@ spec:
   rules:
     - backendRefs:
         - {{ include "kvpick.poolRef" . }}
-      {{- /* GKE takes its timeout from the backend policy. */}}
-      {{- if ne $v.provider "gke" }}
+      {{- with $v.httpRoute.matches }}
+      matches: {{ toJson . }}
+      {{- end }}
+      {{- /* GKE and NGINX take their timeouts from policies. */}}
+      {{- if not (has $v.provider (list "gke" "nginx")) }}
       timeouts: {request: {{ int $v.requestTimeoutSeconds }}s}
       {{- end }}
 {{- end }}
-{{- if eq $v.provider "gke" }}
+{{- if include "kvpick.gkePolicies" . }}
 ---
 apiVersion: networking.gke.io/v1
 kind: HealthCheckPolicy
@@ -28,8 +31,12 @@ spec:
     checkIntervalSec: 2
     timeoutSec: 2
     config:
-      type: HTTP
-      httpHealthCheck: {port: {{ first $v.pool.targetPorts | int }}, requestPath: /health}
+      {{- $scheme := ($v.engineTls).enabled | default false | ternary "https" "http" }}
+      type: {{ upper $scheme }}
+      {{ $scheme }}HealthCheck:
+        portSpecification: USE_FIXED_PORT
+        port: {{ first $v.pool.targetPorts | int }}
+        requestPath: /health
 ---
 apiVersion: networking.gke.io/v1
 kind: GCPBackendPolicy

@@ -4,6 +4,9 @@
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 {{ include "kvpick.metadata" (dict "root" . "name" $pool) }}
+  {{- with .Values.pool.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   selector:
     matchLabels: {{ include "kvpick.poolLabels" . }}
@@ -11,6 +14,10 @@ spec:
     {{- range .Values.pool.targetPorts }}
     - number: {{ int . }}
     {{- end }}
+  {{- /* Older releases of the CRD lack this field. */}}
+  {{- with .Values.pool.appProtocol }}
+  appProtocol: {{ . }}
+  {{- end }}
   endpointPickerRef:
     name: {{ include "kvpick.name" . }}
     port: {number: 9002}

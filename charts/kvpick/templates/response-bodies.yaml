@@ -1,11 +1,11 @@
 {{- /*
 With responseBodies=false, patches the route in each Gateway's Envoy so that it sends kvpick no response bodies. Neither
 gateway has a setting for that. The names below are those that each gateway gives to the parts of its Envoy's
-configuration. The standalone Envoy needs no patch.
+configuration. NGINX and the standalone Envoy need no patch.
 */ -}}
 {{- $v := .Values -}}
 {{- /* After --reuse-values the value may be missing, which must not count as false. */ -}}
-{{- if and (eq (toString $v.responseBodies) "false") (ne $v.provider "standalone") -}}
+{{- if and (eq (toString $v.responseBodies) "false") (not (has $v.provider (list "nginx" "standalone"))) -}}
 {{- $patch := $v.gatewayPatch | default dict -}}
 {{- $apis := .Capabilities.APIVersions -}}
 {{- if eq $v.provider "gke" -}}

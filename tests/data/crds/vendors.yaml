@@ -1,4 +1,4 @@
-# Stand-ins that let the API server store other projects' kinds. They check nothing within a spec.
+# Stand-ins that let the API server store other projects' kinds. Only the HealthCheckPolicy checks its spec.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -35,7 +35,34 @@ spec:
         openAPIV3Schema:
           type: object
           properties:
-            spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
+            spec:
+              type: object
+              properties:
+                targetRef: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                default:
+                  type: object
+                  properties:
+                    checkIntervalSec: {type: integer}
+                    timeoutSec: {type: integer}
+                    config:
+                      type: object
+                      oneOf:
+                        - {required: [httpHealthCheck], properties: {type: {enum: [HTTP]}}}
+                        - {required: [httpsHealthCheck], properties: {type: {enum: [HTTPS]}}}
+                      properties:
+                        type: {type: string}
+                        httpHealthCheck: &probe
+                          type: object
+                          # Google's rules cannot be evaluated without portSpecification, so they refuse such a probe.
+                          required: [portSpecification]
+                          oneOf:
+                            - {required: [port], properties: {portSpecification: {enum: [USE_FIXED_PORT]}}}
+                            - {not: {required: [port]}, properties: {portSpecification: {enum: [USE_SERVING_PORT]}}}
+                          properties:
+                            portSpecification: {type: string}
+                            port: {type: integer}
+                            requestPath: {type: string}
+                        httpsHealthCheck: *probe
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
