@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import yaml
 
+from extproc.cli import cli
 from extproc.cli.serve import serve, to_settings
 from tests.support import ROOT, program
 from tests.support.command import run
@@ -45,7 +46,8 @@ async def installed_picker(namespace, release):
 
 async def settings_of(namespace, release):
     args, _, _ = await installed_picker(namespace, release)
-    settings = to_settings(serve.make_context("serve", args).params)
+    # click keeps the help option of a command's first context, so this one has the settings of the real command.
+    settings = to_settings(serve.make_context("serve", args, **cli.context_settings).params)
     settings.validate()
     return settings
 
