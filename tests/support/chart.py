@@ -6,6 +6,8 @@ from collections import defaultdict
 
 import yaml
 
+from extproc.cli import cli
+from extproc.cli.serve import serve, to_settings
 from tests.support import ROOT, program
 from tests.support.command import run
 
@@ -40,6 +42,18 @@ async def installed_picker(namespace, release):
     (command, *args), env, account = await installed_container(namespace, release, "picker")
     assert command == "serve"
     return args, env, account
+
+
+async def settings_of(namespace, release):
+    args, _, _ = await installed_picker(namespace, release)
+    # click keeps the help option of a command's first context, so this one has the settings of the real command.
+    settings = to_settings(serve.make_context("serve", args, **cli.context_settings).params)
+    settings.validate()
+    return settings
+
+
+async def pod_of(namespace, release):
+    return (await installed(namespace, release, "deployment"))["spec"]["template"]["spec"]
 
 
 async def installed_container(namespace, release, component):
