@@ -364,7 +364,7 @@ class Exchange:
         if stream is None:
             found = responses.usage(chunk)
         else:
-            found = stream.read(chunk)
+            found = stream.read(chunk, last)
             self._last_chunk_at = self._clock()
             self._response_chunks += stream.has_token
         if last or (stream and stream.closed):

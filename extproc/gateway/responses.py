@@ -11,7 +11,8 @@ import msgspec
 
 from extproc.types import FirstToken, ResponseEvent, ResponseStarted, Usage
 
-_CLOSING_BYTES = (b"data: [DONE]\n\n", b'"message_stop"}\n\n')
+_CLOSING_BYTES = (b"[DONE]", b'"message_stop"}')
+_CLOSING_TAIL_BYTES = 24
 _CLOSING_TYPES = ("response.completed", "response.incomplete")
 _ERROR_TYPES = ("error", "response.failed")
 # An engine may send these before it has begun the prompt.
@@ -36,14 +37,14 @@ class EventStream:
         self._partial_line = b""
         self._event_name = b""
 
-    def read(self, chunk: bytes) -> list[ResponseEvent]:
+    def read(self, chunk: bytes, last: bool = False) -> list[ResponseEvent]:
         if self._partial_line:
             chunk = self._partial_line + chunk
             self._partial_line = b""
-        if chunk.endswith(_CLOSING_BYTES):
-            self.closed = True
-        elif not chunk.endswith(b"\n"):
+        if not last and not chunk.endswith(b"\n"):
             chunk = self._hold_back_partial_line(chunk)
+        if chunk[-_CLOSING_TAIL_BYTES:].rstrip().endswith(_CLOSING_BYTES):
+            self.closed = True
         # `find` is faster than `in`, which first tries its operand as an integer.
         is_plain = chunk.find(b"error") < 0 and chunk.find(b'_tokens":') < 0 and chunk.find(b".failed") < 0
         if is_plain and self.has_token and not self._event_name:
@@ -75,6 +76,7 @@ class EventStream:
             return None
         data = _parse(line)
         if self._event_name or _is_error(data):
+            self._event_name = b""
             return _status_of(data)
         self.closed = self.closed or data.get("type") in _CLOSING_TYPES
         self.has_token = self.has_token or not _is_opening(data)

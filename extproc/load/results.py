@@ -127,7 +127,7 @@ class Results:
 
     def failed_before(self, request: SentRequest, now: float) -> bool:
         """Whether this endpoint has just failed the same body, lacked its model, or kept its conversation waiting."""
-        silences = 0
+        silent_bodies = []
         for sent in reversed(self.recent):
             if sent.ending is Ending.ERROR and sent.fingerprint == request.fingerprint:
                 return True
@@ -135,8 +135,10 @@ class Results:
                 return now - sent.ended_at < _MISSING_MODEL_SECONDS
             if sent.ending is Ending.SILENT and not self._has_worked_since(sent):
                 request.find_conversation()
-                silences += sent.conversation == request.conversation
-        return silences >= _SILENCES_TO_MOVE
+                if request.conversation == sent.conversation or request.fingerprint == sent.fingerprint:
+                    silent_bodies.append(sent.fingerprint)
+        # One body that hangs the engine moves only itself, and not the other requests of its conversation.
+        return max(silent_bodies.count(request.fingerprint), len(set(silent_bodies))) >= _SILENCES_TO_MOVE
 
     def is_failing(self) -> bool:
         """Whether the last few distinct requests all failed in a way that no client's leaving can explain."""

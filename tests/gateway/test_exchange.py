@@ -136,7 +136,7 @@ def test_a_streamed_response_is_echoed_chunk_by_chunk_and_reports_its_progress()
     )
     assert gateway.response_events == [ResponseStarted(200, "b:2")]
     assert gateway.exchange.outcome is Outcome.ABORTED
-    for data, end in [(b"one", False), (b"two", False), (b"", True)]:
+    for data, end in [(b"data: 1\n\n", False), (b"data: 2\n\n", False), (b"", True)]:
         assert chunks(gateway.body(data, end, "response_body"), "response_body") == [(data, end)]
     assert [type(event) for event in gateway.response_events] == [ResponseStarted, FirstToken]
     assert gateway.exchange.outcome is Outcome.DONE

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -14,6 +15,7 @@ import yaml
 from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.messages import DESTINATION
 from tests.support import ROOT, free_port, until
+from tests.support.certificates import engine_certificate
 from tests.support.chart import CHART, install, installed, installed_picker, pod_of, rendered, settings_of
 from tests.support.command import run
 from tests.support.gateways import without
@@ -321,6 +323,34 @@ async def test_the_standalone_envoy_has_the_limits_of_the_local_one(workers):
     (files,) = (await rendered(f"provider=standalone,workers={workers}"))["ConfigMap"]
     local = picking_config("", 0, [], True, workers=bool(workers))
     assert limits(yaml.safe_load(files["data"]["envoy.yaml"])) == limits(local)
+
+
+@pytest.mark.parametrize("image", ["envoyproxy/envoy:v1.40.2", "envoyproxy/envoy:distroless-v1.36-latest"])
+async def test_the_standalone_envoy_takes_websockets_and_retries_if_it_is_new_enough(namespace, rig, image):
+    engines = await rig.engines(2)
+    picker = await rig.picker(engines)
+    front, _, _ = await sidecar(namespace, rig, picker.grpc_port, f"--set=standalone.image={image}")
+    async with rig.session.ws_connect(f"{front.url}/v1/realtime") as socket:
+        await socket.send_str("hello")
+        assert await socket.receive_str() == "hello"
+    await engines[0].stop()
+    replies = await asyncio.gather(*(front.send(CHAT, chat(text(20))) for _ in range(4)))
+    assert {reply.status for reply in replies} == ({200} if "1.40" in image else {200, 503})
+
+
+@pytest.mark.parametrize(("values", "status"), [("caSecret.name=ca", 200), ("verify=false", 200), ("verify=true", 503)])
+async def test_the_standalone_envoy_reaches_engines_that_serve_tls(namespace, rig, tmp_path, values, status):
+    certificate = engine_certificate(tmp_path, "model.example")
+    (engine,) = await rig.engines(1, ssl_certfile=str(certificate))
+    picker = await rig.picker([engine], engine_tls=True, engine_tls_verify=False)
+
+    def trust_the_certificate(config):
+        # Without a CA of its own, Envoy must also check the name, which is not this engine's address.
+        config |= json.loads(re.sub(r"/etc/[\w/-]+\.crt", str(certificate), json.dumps(config)))
+
+    flag = f"--set=engineTls.enabled=true,engineTls.{values}"
+    front, _, _ = await sidecar(namespace, rig, picker.grpc_port, flag, edit=trust_the_certificate)
+    assert (await front.send(CHAT, chat("Hi"))).status == status
 
 
 async def test_a_client_cannot_name_the_destination_even_past_the_picker(namespace, rig):

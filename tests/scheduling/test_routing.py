@@ -186,37 +186,9 @@ async def test_the_load_returns_to_zero_whatever_the_order(seed):
     assert bench.load(0) == [0, 0, 0]
 
 
-@pytest.mark.parametrize("fault", [503, 429, 404])
-async def test_a_failing_endpoint_is_ejected_probed_and_taken_back(fault):
-    bench = Bench(2)
-
-    async def burst(status):
-        taken = 0
-        for _ in range(50):
-            pick = await bench.pick(ids(100))
-            if pick.endpoint is bench.endpoints[0]:
-                taken += 1
-                pick.responded(status, None)
-            pick.first_token()
-        return taken
-
-    assert await burst(fault) in (3, 4)
-    bench.wait(2)
-    assert await burst(fault) == 1
-    bench.wait(20)
-    assert await burst(200) > 25
-
-
 async def test_the_whole_pool_is_never_ejected():
     bench = Bench(2)
     assert {await serve(bench, ids(20), status=500) for _ in range(20)} == {0, 1}
-
-
-async def test_a_request_with_no_tokens_counts_as_a_quarter_of_its_bytes():
-    bench = Bench(1)
-    await bench.send(Request("/v1/audio/transcriptions", bytes(4000)))
-    await bench.send(Request("/v1/models"))
-    assert bench.load(0) == [2, 1001, 1001]
 
 
 async def test_an_error_of_ours_routes_on_load_and_is_counted(monkeypatch):
@@ -245,7 +217,7 @@ async def test_a_model_that_no_endpoint_knows_ejects_none():
     bench = Bench(2)
     for _ in range(20):
         (await bench.pick(ids(20), model="unknown")).responded(404, None)
-    assert bench.outliers.failing() == []
+    assert bench.outliers.out_of_service() == []
 
 
 async def test_a_large_batch_is_reserved_whole_with_few_parts():

@@ -80,7 +80,7 @@ async def test_asking_for_what_only_one_endpoint_has_ejects_no_other(path, body)
         pick = await bench.send(Request(path, body))
         pick.responded(200 if pick.endpoint is bench.endpoints[0] else 404, None)
         pick.finish(Outcome.DONE)
-    assert bench.outliers.failing() == []
+    assert bench.outliers.out_of_service() == []
 
 
 @pytest.mark.parametrize(("status", "body"), [(401, b"audio"), (404, b'{"model": "m"}')])
@@ -88,10 +88,10 @@ async def test_an_endpoint_that_alone_refuses_unread_requests_is_ejected(status,
     bench = Bench(4)
     for n in range(20):
         for each, answer in [(body, status if n % 4 == 1 else 200), (b'{"model": "typo"}', 404)]:
-            pick = await bench.send(Request("/v1/rerank", each, subset={bench.endpoints[n % 4].address}))
+            pick = await bench.send(Request("/v1/rerank", each + b" " * n, subset={bench.endpoints[n % 4].address}))
             pick.responded(answer, None)
             pick.finish(Outcome.DONE)
-    assert bench.outliers.failing() == [bench.endpoints[1]]
+    assert bench.outliers.out_of_service() == [1]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ async def test_a_model_that_left_with_its_endpoint_ejects_no_other():
     bench.pool.update([bench.endpoints[1].spec])
     for _ in range(5):
         (await bench.pick(ids(20), model="poet")).responded(404, None)
-    assert bench.outliers.failing() == []
+    assert bench.outliers.out_of_service() == []
 
 
 @pytest.mark.parametrize("churn", [False, True])

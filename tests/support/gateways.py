@@ -8,8 +8,9 @@ _TYPE = "type.googleapis.com/envoy.extensions."
 
 def with_trailers(config):
     processor_of(config)[0]["http_protocol_options"] = {"enable_trailers": True}
-    (options,) = config["static_resources"]["clusters"][1]["typed_extension_protocol_options"].values()
-    options["explicit_http_config"]["http_protocol_options"]["enable_trailers"] = True
+    for cluster in config["static_resources"]["clusters"][1:]:
+        (options,) = cluster["typed_extension_protocol_options"].values()
+        options["explicit_http_config"]["http_protocol_options"]["enable_trailers"] = True
 
 
 def without(name):
@@ -31,7 +32,9 @@ def by_metadata(engines):
         return {"policies": [{"typed_extension_config": {"name": name, "typed_config": typed}}]}
 
     def edit(config):
+        without("drop_destination")(config)
         manager, processor = processor_of(config)
+        del processor["response_attributes"]
         processor["metadata_options"] = {
             "forwarding_namespaces": {"untyped": ["envoy.lb", "envoy.lb.subset_hint"]},
             "receiving_namespaces": {"untyped": ["envoy.lb"]},
@@ -65,3 +68,11 @@ def with_metadata_in_response(config):
     processor["metadata_options"] = {"receiving_namespaces": {"untyped": ["envoy.lb"]}}
     header = {"key": "metadata", "value": "%DYNAMIC_METADATA(envoy.lb)%"}
     manager["route_config"]["response_headers_to_add"] = [{"header": header}]
+
+
+def by_header(config):
+    """Route as Envoy AI Gateway does: on the header alone, with no retry, and with no word of who served."""
+    without("drop_destination")(config)
+    manager, processor = processor_of(config)
+    del processor["response_attributes"]
+    manager["route_config"]["virtual_hosts"][0]["routes"][0]["route"] = {"cluster": "engines-0", "timeout": "0s"}

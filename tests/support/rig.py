@@ -167,7 +167,7 @@ class Rig(contextlib.AsyncExitStack):
 
     async def engines(self, count, **config):
         config = replace(EngineConfig(self.model, served_names=(MODEL,)), **config)
-        return [await self.enter_async_context(Engine(config)) for _ in range(count)]
+        return [await self.enter_async_context(Engine(replace(config))) for _ in range(count)]
 
     def direct(self, engine):
         return Client(self.session, engine.address)

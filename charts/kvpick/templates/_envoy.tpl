@@ -20,6 +20,9 @@ securityContext:
   {{- include "kvpick.containerSecurity" . | nindent 2 }}
 volumeMounts:
   - {name: envoy, mountPath: /etc/envoy, readOnly: true}
+  {{- if ((.Values.engineTls).caSecret).name }}
+  - {name: engine-ca, mountPath: /etc/kvpick/engine-ca, readOnly: true}
+  {{- end }}
 {{- end }}
 
 {{/*
@@ -41,7 +44,17 @@ while int(admin("GET", "/stats?filter=http.kvpick.downstream_cx_active").split()
 
 {{- define "kvpick.envoyConfig" -}}
 {{- $type := "type.googleapis.com/envoy.extensions" -}}
-{{- $limits := "{thresholds: [{max_connections: 40000, max_pending_requests: 40000, max_requests: 40000}]}" -}}
+{{- $limits := dict "max_connections" 40000 "max_pending_requests" 40000 "max_requests" 40000 "max_retries" 40000 -}}
+{{- $limits = dict "thresholds" (list $limits) | toJson -}}
+{{- /* Retries need the composite cluster of Envoy 1.37. Each try has a cluster and a header of its own. */ -}}
+{{- $retries := not (regexMatch ":[a-z-]*v1\\.([0-9]|[12][0-9]|3[0-6])([^0-9]|$)" .Values.standalone.image) -}}
+{{- $tries := dict "engines" "x-gateway-destination-endpoint" -}}
+{{- if $retries -}}
+{{- $tries = dict "engines-0" $tries.engines "engines-1" "x-kvpick-retry-1" "engines-2" "x-kvpick-retry-2" -}}
+{{- end -}}
+{{- $tls := .Values.engineTls | default dict -}}
+{{- $verify := ne (toString $tls.verify) "false" -}}
+{{- $ownAuthority := ($tls.caSecret).name -}}
 {{- $address := .Values.standalone.bindAddress -}}
 admin:
   address:
@@ -63,20 +76,33 @@ static_resources:
                 common_http_protocol_options: {idle_timeout: 60s}
                 # Older releases of nginx proxy with it by default.
                 http_protocol_options: {accept_http_10: true, default_host_for_http_10: kvpick}
+                upgrade_configs: [{upgrade_type: websocket}]
                 route_config:
                   virtual_hosts:
                     - name: all
                       domains: ["*"]
                       routes:
                         - match: {prefix: /}
-                          route: {cluster: engines, timeout: {{ int .Values.requestTimeoutSeconds }}s}
+                          route:
+                            cluster: engines
+                            timeout: {{ int .Values.requestTimeoutSeconds }}s
+                          {{- if $retries }}
+                            # Only a request that never reached an engine is sent again, so none can run twice.
+                            retry_policy: {retry_on: connect-failure, num_retries: 2}
+                          request_body_buffer_limit: 8388608
+                          {{- end }}
                 http_filters:
-                  # Envoy dials whatever this header names, so only the picker may set it.
+                  # Envoy dials whatever these headers name, so only the picker may set them.
                   - name: drop_destination
                     typed_config:
                       "@type": {{ $type }}.filters.http.header_mutation.v3.HeaderMutation
                       mutations:
-                        request_mutations: [{remove: x-gateway-destination-endpoint}]
+                        request_mutations:
+                          - remove: x-gateway-destination-endpoint
+                          - remove: x-kvpick-retry-1
+                          - remove: x-kvpick-retry-2
+                          - remove: x-kvpick-tls-name
+                          - append: {header: {key: x-kvpick-proxy, value: "1"}}
                   - name: ext_proc
                     typed_config:
                       "@type": {{ $type }}.filters.http.ext_proc.v3.ExternalProcessor
@@ -88,6 +114,7 @@ static_resources:
                         request_trailer_mode: SEND
                         response_body_mode: NONE
                         response_trailer_mode: SEND
+                      response_attributes: [upstream.address]
                       message_timeout: 60s
                   - name: router
                     typed_config:
@@ -118,15 +145,51 @@ static_resources:
               - endpoint:
                   address:
                     socket_address: {address: 127.0.0.1, port_value: 9002}
+    {{- $engineOptions := dict "type" $type "tls" $tls.enabled "checkName" (and $verify (not $ownAuthority)) }}
+    {{- if $retries }}
     - name: engines
+      lb_policy: CLUSTER_PROVIDED
+      cluster_type:
+        name: envoy.clusters.composite
+        typed_config:
+          "@type": {{ $type }}.clusters.composite.v3.ClusterConfig
+          clusters: [{name: engines-0}, {name: engines-1}, {name: engines-2}]
+      circuit_breakers: {{ $limits }}
+      {{- include "kvpick.engineProtocol" $engineOptions | nindent 6 }}
+    {{- end }}
+    {{- range $name, $header := $tries }}
+    - name: {{ $name }}
       type: ORIGINAL_DST
       lb_policy: CLUSTER_PROVIDED
-      original_dst_lb_config: {use_http_header: true, http_header_name: x-gateway-destination-endpoint}
+      original_dst_lb_config: {use_http_header: true, http_header_name: {{ $header }}}
       circuit_breakers: {{ $limits }}
-      typed_extension_protocol_options:
-        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
-          "@type": {{ $type }}.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config: {http_protocol_options: {}}
-          # Shorter than vLLM's five seconds, so that no request is sent on a connection that it is closing.
-          common_http_protocol_options: {idle_timeout: 4s}
+      {{- include "kvpick.engineProtocol" $engineOptions | nindent 6 }}
+      {{- if $tls.enabled }}
+      transport_socket:
+        name: tls
+        typed_config:
+          "@type": {{ $type }}.transport_sockets.tls.v3.UpstreamTlsContext
+          {{- if $verify }}
+          common_tls_context:
+            validation_context:
+              trusted_ca:
+                filename: {{ if $ownAuthority }}/etc/kvpick/engine-ca/ca.crt{{ else }}/etc/ssl/certs/ca-certificates.crt{{ end }}
+          {{- end }}
+      {{- end }}
+    {{- end }}
+{{- end }}
+
+{{- define "kvpick.engineProtocol" -}}
+typed_extension_protocol_options:
+  envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+    "@type": {{ .type }}.upstreams.http.v3.HttpProtocolOptions
+    explicit_http_config: {http_protocol_options: {}}
+    # Shorter than vLLM's five seconds, so that no request is sent on a connection that it is closing.
+    common_http_protocol_options: {idle_timeout: 4s}
+    {{- if .tls }}
+    upstream_http_protocol_options:
+      auto_sni: true
+      auto_san_validation: {{ .checkName }}
+      override_auto_sni_header: x-kvpick-tls-name
+    {{- end }}
 {{- end }}
