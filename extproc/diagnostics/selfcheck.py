@@ -33,6 +33,7 @@ _OUT_OF_SERVICE = {
     "starting": "has not answered yet, so it gets no requests while another endpoint can take them.",
 }
 _ALL_FAILING = "fails its requests, and so does every other endpoint, so none is ejected. See the engine's log."
+_STUCK = "has kept a request waiting for ten seconds with no sign of work. One request may be at fault, so it stays."
 _UNREAD_BODY = (
     "The gateway asks for an endpoint before it sends the request's body, so prompts are not read and models are not "
     "rewritten. Set its ext-proc request body mode to FULL_DUPLEX_STREAMED or BUFFERED."
@@ -98,8 +99,12 @@ class SelfCheck:
     def _check_health(self, endpoint: Endpoint) -> None:
         cause = self._outliers.cause(endpoint)
         problem = _OUT_OF_SERVICE[cause] if cause else _ALL_FAILING if self._outliers.all_failing else None
+        hint = cause == "starting"
+        if not problem and self._outliers.is_stuck(endpoint):
+            problem = _STUCK
+            hint = True
         detail = problem and f"{endpoint.spec.name or 'It'} {problem}"
-        self._checks.report("endpoints", detail, endpoint.address, hint=cause == "starting")
+        self._checks.report("endpoints", detail, endpoint.address, hint)
 
     def _check_index(self) -> None:
         sizes = sorted({self._index[each].block_size for each in self._pool if self._index[each].blocks})

@@ -6,7 +6,7 @@ A request passes through these modules, from the outside in:
 - `processor`: the loop that runs one gRPC stream and calls the picker.
 - `exchange`: the ext-proc protocol for one HTTP request, as a state machine with no I/O.
 - `messages`: reads fields from ext-proc messages, and builds the replies.
-- `responses`: finds errors and token usage in the engine's response body.
+- `responses`: finds the first token, errors and token usage in the engine's response body.
 - `outbox`: writes the replies, and joins response chunks when the event loop is overloaded.
 
 These support them:

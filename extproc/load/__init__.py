@@ -6,6 +6,7 @@
 - `caches`: joins the index to the prompts in flight, for lookups and for KV events.
 - `capacity`: corrects the tracked load with the engines' own gauges.
 - `pace`: how often those gauges and the KV events are read.
-- `outliers`: ejects endpoints whose requests fail.
+- `outliers`: ejects endpoints that work worse than their peers, and takes them back.
+- `results`: how an endpoint's recent requests ended, and the test that compares that with its peers.
 - `accuracy`: counts how well events and cache hits match what we expected.
 """

@@ -17,12 +17,13 @@ from itertools import islice
 
 import numpy as np
 
-from extproc.load.results import MEMORY_SECONDS, STALL_SECONDS, Ending, Results, SentRequest, Stage
+from extproc.load.results import LONG_SILENCE_SECONDS, MEMORY_SECONDS, Ending, Results, SentRequest, Stage
 from extproc.telemetry.metrics import Metrics
 from extproc.types import SILENCE_SECONDS, Clock, Endpoint, Slots
 
 _MAX_PEERS = 16  # An endpoint is compared with at most this many others: those that have ended a request most lately.
 _UNANSWERED_SCRAPES_TO_EJECT = 2
+_STUCK_SECONDS = 10.0  # Once a request has been silent for this long, silence counts while clients are still waiting.
 # A trial request goes to an ejected endpoint once in the longer time, or in the shorter if that is at most 1% of all.
 _TRIAL_SECONDS = 15.0
 _BUSY_TRIAL_SECONDS = 5.0
@@ -110,6 +111,15 @@ class OutlierDetector:
         rest = slots[~np.isin(slots, self.barred())]
         return rest if len(rest) else slots
 
+    def is_stuck(self, endpoint: Endpoint) -> bool:
+        """Whether a request has waited there for long, with no sign that the engine is working."""
+        health = self._health[endpoint]
+        # We do not hear of each token, so only counters can show that a stream has stopped.
+        watched = (sent for sent in health.in_flight if sent.stage is Stage.SENT or health.results.shows_progress)
+        oldest = next(watched, None)
+        waiting_since = max(oldest.routed_at, health.results.worked_at) if oldest else math.inf
+        return health.results.scraped_at - waiting_since >= _STUCK_SECONDS
+
     def had_trouble(self, endpoint: Endpoint) -> bool:
         return self._clock() - self._health[endpoint].results.trouble_at < MEMORY_SECONDS
 
@@ -164,6 +174,10 @@ class OutlierDetector:
         """The stream ended early. `stalled` means that tokens had come, and had then stopped coming."""
         seconds = self._clock() - sent.routed_at
         if stalled or (sent.stage is not Stage.FIRST_TOKEN and seconds >= SILENCE_SECONDS):
+            health = self._health.get(sent.endpoint)
+            if health and self._clock() - health.results.worked_at >= LONG_SILENCE_SECONDS:
+                # The work that the engine did just before it hung does not excuse the time since.
+                sent.silent_since = max(sent.routed_at, health.results.worked_at)
             self.ended(sent, Ending.SILENT)
         elif seconds < max(self._typical_seconds, SILENCE_SECONDS):
             self.ended(sent, Ending.CUT)
@@ -234,14 +248,11 @@ class OutlierDetector:
         now = self._clock()
         results = health.results
         results.scraped_at = now
-        worked_at = max(results.succeeded_at, results.progressed_at)
-        if now - worked_at >= STALL_SECONDS:
+        if self.is_stuck(results.endpoint):
             for sent in health.in_flight:
-                if now - sent.routed_at < STALL_SECONDS:
-                    break
-                # We do not hear of each token, so only counters can show that a stream has stopped.
-                if not sent.ending and (sent.stage is Stage.SENT or results.shows_progress):
-                    sent.silent_since = max(sent.routed_at, worked_at)
+                is_watched = sent.stage is Stage.SENT or results.shows_progress
+                if is_watched and not sent.ending and now - sent.routed_at >= LONG_SILENCE_SECONDS:
+                    sent.silent_since = max(sent.routed_at, results.worked_at)
                     self._record(sent, Ending.SILENT, now)
         self._judge(results.endpoint)
 
@@ -294,8 +305,9 @@ class OutlierDetector:
         return health.results.succeeded_at if health else -math.inf
 
     def _eject(self, endpoint: Endpoint, cause: str, stage: Stage, gets_trials: bool) -> None:
+        if endpoint not in self._ejections:
+            self._metrics.ejections.labels(cause).inc()
         self._ejections[endpoint] = self._new_ejection(cause, stage, gets_trials)
-        self._metrics.ejections.labels(cause).inc()
 
     def _new_ejection(self, cause: str, stage: Stage, gets_trials: bool) -> _Ejection:
         now = self._clock()

@@ -23,7 +23,8 @@ import numpy as np
 from extproc.types import BlockKeys, Endpoint, Floats
 
 MEMORY_SECONDS = 60.0
-STALL_SECONDS = 10.0  # A request that is silent for this long counts while it is still in flight, and counts double.
+# Silence of this length counts double, because an engine with a stuck request looks busy and gets few others.
+LONG_SILENCE_SECONDS = 4.0
 
 _MAX_RESULTS = 32
 _CHANCE = 1e-5
@@ -112,6 +113,10 @@ class Results:
         """Whether the engine has counters or KV events that move when it works."""
         return self.progressed_at > -math.inf
 
+    @property
+    def worked_at(self) -> float:
+        return max(self.succeeded_at, self.progressed_at)
+
     def expire(self, now: float) -> None:
         while self.recent and self.recent[0].ended_at < now - MEMORY_SECONDS:
             self.recent.popleft()
@@ -147,7 +152,7 @@ class Results:
             ending = self.ending_of(sent)
             if ending is Ending.SUCCESS:
                 break
-            if ending is Ending.ERROR or (ending is Ending.SILENT and _is_stall(sent)):
+            if ending is Ending.ERROR or (ending is Ending.SILENT and _is_long_silence(sent)):
                 bodies.add(sent.fingerprint)
         return len(bodies) >= _FAILING_STREAK
 
@@ -166,7 +171,7 @@ class Results:
 
     def _has_worked_since(self, sent: SentRequest) -> bool:
         # An engine that stalls after every first token still moves its counters, so they cannot excuse that.
-        counters_count = sent.stage is not Stage.FIRST_TOKEN or _is_stall(sent)
+        counters_count = sent.stage is not Stage.FIRST_TOKEN or _is_long_silence(sent)
         return self.succeeded_at > sent.silent_since or (counters_count and self.progressed_at > sent.silent_since)
 
     def _least_likely_run(
@@ -189,7 +194,7 @@ class Results:
             if partner and succeeded_at(partner) < sent.ended_at:
                 continue
             distinct[key] = sent
-            bad += 2 if kind is Ending.SILENT and _is_stall(sent) else 1
+            bad += 2 if kind is Ending.SILENT and _is_long_silence(sent) else 1
             if bad > rate * (bad + good) and (chance := _chance_of(bad, good, rate)) < lowest_chance:
                 lowest_chance = chance
                 evidence = list(distinct.values())
@@ -235,8 +240,8 @@ class _Tally:
             self.new_successes += success
 
 
-def _is_stall(sent: SentRequest) -> bool:
-    return sent.ended_at - sent.silent_since >= STALL_SECONDS and sent.ending is Ending.SILENT
+def _is_long_silence(sent: SentRequest) -> bool:
+    return sent.ended_at - sent.silent_since >= LONG_SILENCE_SECONDS and sent.ending is Ending.SILENT
 
 
 def _chance_of(bad: int, good: int, rate: float) -> float:

@@ -9,5 +9,6 @@
 - `saturation`: whether an endpoint, or the pool, can begin more work.
 - `flow_control`: whether a request goes now, waits or is refused.
 - `queue`: the order of the requests that wait.
+- `routes`: what the gateway is told of a choice.
 - `reservations`: counts a routed request as load, and releases it when its response ends.
 """

@@ -130,6 +130,15 @@ async def test_a_hung_engine_is_ejected_although_its_clients_never_give_up():
     assert fleet.ejections == {"silence": 1}
 
 
+async def test_one_stuck_request_is_noticed_and_ejects_nobody():
+    fleet = Fleet(2)
+    await fleet.pick(ids(100), on=0)
+    for _ in range(30):
+        await fleet.serve(only({0}, "hangs"))
+        fleet.pass_time(1)
+    assert (fleet.ejections, fleet.outliers.is_stuck(fleet.endpoints[0])) == ({}, True)
+
+
 @pytest.mark.parametrize("tie", ["prompt", "prefix", "session"])
 @pytest.mark.parametrize("how", ["hangs", "stalls"])
 async def test_whatever_ties_a_request_to_a_silent_engine_gives_way(tie, how):
