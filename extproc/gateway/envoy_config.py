@@ -75,7 +75,7 @@ def picking_config(
     ]
 
     clusters = [_picker_cluster(pickers, tls, workers), *_named_by_header("engines", None, retries)]
-    routes = [_route("engines", retries)]
+    routes = _routes("engines", retries)
     if trust:
         tls_clusters = _named_by_header("tls-engines", trust, retries)
         (options,) = tls_clusters[0]["typed_extension_protocol_options"].values()
@@ -85,23 +85,26 @@ def picking_config(
             "override_auto_sni_header": TLS_NAME_HEADER,
         }
         clusters += tls_clusters
-        routes.insert(0, _route("tls-engines", retries))
-        routes[0]["match"]["headers"] = [{"name": TLS_NAME_HEADER, "present_match": True}]
+        routes = _routes("tls-engines", retries, TLS_NAME_HEADER) + routes
     return _bootstrap(host, port, filters, routes, clusters)
 
 
 def round_robin_config(host: str, port: int, engines: Addresses) -> Json:
     """Listen on `host` and `port`, and send requests to the `engines` in turn, with no picker."""
-    return _bootstrap(host, port, [], [_route("engines", retries=False)], [_engines_cluster("engines", engines)])
+    return _bootstrap(host, port, [], _routes("engines", retries=False), [_engines_cluster("engines", engines)])
 
 
-def _route(cluster: str, retries: bool) -> Json:
-    route: Json = {"match": {"prefix": "/"}, "route": {"cluster": cluster, "timeout": "0s"}}
-    if retries:
-        # Only a request that never reached an engine is sent again, so none can run twice.
-        route["route"]["retry_policy"] = {"retry_on": "connect-failure", "num_retries": len(RETRY_HEADERS)}
-        route["request_body_buffer_limit"] = _RETRY_BODY_BYTES
-    return route
+def _routes(cluster: str, retries: bool, *needed_headers: str) -> list[Json]:
+    """A request is retried only if the picker has named where to, and it never reached an engine."""
+
+    def route(*headers: str) -> Json:
+        match = {"prefix": "/", "headers": [{"name": name, "present_match": True} for name in headers]}
+        return {"match": match, "route": {"cluster": cluster, "timeout": "0s"}}
+
+    retrying = route(*needed_headers, RETRY_HEADERS[0])
+    retrying["route"]["retry_policy"] = {"retry_on": "connect-failure", "num_retries": len(RETRY_HEADERS)}
+    retrying["request_body_buffer_limit"] = _RETRY_BODY_BYTES
+    return [retrying, route(*needed_headers)] if retries else [route(*needed_headers)]
 
 
 def _named_by_header(name: str, trust: EngineTrust | None, retries: bool) -> list[Json]:

@@ -44,6 +44,7 @@ from typing import Any
 from extproc.gateway import messages, responses
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
 from extproc.types import (
+    RETRY_HEADERS,
     SILENCE_SECONDS,
     Clock,
     Outcome,
@@ -400,6 +401,10 @@ class Exchange:
             self._added_response_headers[_DEBUG_HEADER] = summary
         if self._rules.conformance:
             route.headers[_CONFORMANCE_ECHO] = f"{_CONFORMANCE_SERVED}:{route.addresses[0]}"
+        if self._emitted_in == "request_trailers" or self._request_state is not RequestState.COMPLETE:
+            # Envoy keeps a copy of the body for a retry, and sends the engine both copies if trailers follow.
+            for name in RETRY_HEADERS:
+                route.headers.pop(name, None)
         if body_growth and self._content_length:
             route.headers["content-length"] = str(self._content_length + body_growth)
 

@@ -140,15 +140,17 @@ async def test_trailers_pass_in_both_directions(rig, mode):
             pass
         writer.close()
 
-    server = await asyncio.start_server(backend, "127.0.0.1", 0)
-    rig.callback(server.close)
-    picker = await rig.picker([], endpoint=(f"127.0.0.1:{server.sockets[0].getsockname()[1]},events=1",))
+    # With two endpoints, our own Envoy could retry, and would then keep a copy of the body.
+    servers = [await asyncio.start_server(backend, "127.0.0.1", 0) for _ in range(2)]
+    for server in servers:
+        rig.callback(server.close)
+    picker = await rig.picker([], endpoint=[f"127.0.0.1:{each.sockets[0].getsockname()[1]}" for each in servers])
     front = await rig.front(picker, request=mode, edit=with_trailers)
     reader, writer = await asyncio.open_connection(*front.url[7:].split(":"))
     writer.write(b"POST /x HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\nx-sum: 7\r\n\r\n")
     assert b"\r\nok\r\n" in await asyncio.wait_for(reader.readuntil(b"x-done: 1\r\n"), 30)
     writer.close()
-    assert b"\r\nabc\r\n" in seen[0]
+    assert seen[0].endswith(b"\r\n\r\n3\r\nabc\r\n0\r\nx-sum: 7\r\n\r\n")
     await picker.settled()
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import random
 
 import aiohttp
 import pytest
@@ -62,6 +64,19 @@ async def test_a_request_that_an_engine_took_is_never_sent_again(rig):
     await taker.stop()
     assert (await request).status == 503
     assert sum(len(engine.requests) for engine in engines) == 1
+
+
+@pytest.mark.parametrize("size", [1, 70_000, 2**20, 9 * 2**20])
+async def test_the_copy_that_is_kept_for_a_retry_never_changes_a_body(rig, size):
+    _, front = await proxied(rig, await rig.engines(2))
+    body = random.Random(0).randbytes(size)
+
+    async def in_pieces():
+        for start in range(0, size, 50_000):
+            yield body[start : start + 50_000]
+
+    for data in (body, in_pieces()):
+        assert (await front.send("/upload", data)).json["sha256"] == hashlib.sha256(body).hexdigest()
 
 
 async def test_a_client_cannot_name_where_a_retry_goes(rig):

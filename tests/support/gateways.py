@@ -43,7 +43,7 @@ def by_metadata(engines):
         rules = {"request_rules": [{"header": "subset", "on_header_present": hint}]}
         typed = {"@type": _TYPE + "filters.http.header_to_metadata.v3.Config", **rules}
         manager["http_filters"].insert(0, {"name": "hint", "typed_config": typed})
-        route = manager["route_config"]["virtual_hosts"][0]["routes"][0]["route"]
+        route = manager["route_config"]["virtual_hosts"][0]["routes"][-1]["route"]
         route["retry_policy"] = {"retry_on": "connect-failure", "num_retries": 2}
         addresses = [{"address": engine.config.host, "port_value": engine.port} for engine in engines]
         members = [{"endpoint": {"address": {"socket_address": address}}} for address in addresses]
@@ -75,4 +75,4 @@ def by_header(config):
     without("drop_destination")(config)
     manager, processor = processor_of(config)
     del processor["response_attributes"]
-    manager["route_config"]["virtual_hosts"][0]["routes"][0]["route"] = {"cluster": "engines-0", "timeout": "0s"}
+    manager["route_config"]["virtual_hosts"][0]["routes"][-1]["route"] = {"cluster": "engines-0", "timeout": "0s"}

@@ -82,15 +82,17 @@ static_resources:
                     - name: all
                       domains: ["*"]
                       routes:
-                        - match: {prefix: /}
+                        {{- if $retries }}
+                        # A request is retried only if the picker has named where to, and it never reached an engine.
+                        - match: {prefix: /, headers: [{name: x-kvpick-retry-1, present_match: true}]}
                           route:
                             cluster: engines
                             timeout: {{ int .Values.requestTimeoutSeconds }}s
-                          {{- if $retries }}
-                            # Only a request that never reached an engine is sent again, so none can run twice.
                             retry_policy: {retry_on: connect-failure, num_retries: 2}
                           request_body_buffer_limit: 8388608
-                          {{- end }}
+                        {{- end }}
+                        - match: {prefix: /}
+                          route: {cluster: engines, timeout: {{ int .Values.requestTimeoutSeconds }}s}
                 http_filters:
                   # Envoy dials whatever these headers name, so only the picker may set them.
                   - name: drop_destination
