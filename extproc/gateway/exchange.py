@@ -332,8 +332,8 @@ class Exchange:
         return [messages.proceed("request_trailers")]
 
     def _on_response_headers(self, message: ProcessingRequest) -> list[Event]:
-        headers = messages.read_headers(message.response_headers)
-        is_event_stream = headers.get("content-type", "").startswith("text/event-stream")
+        status, content_type = messages.read_status_and_type(message.response_headers)
+        is_event_stream = content_type.startswith("text/event-stream")
         if message.response_headers.end_of_stream or not is_event_stream:
             # An engine sends the headers of a non-streaming response only after it has generated all of it.
             self.outcome = Outcome.DONE
@@ -344,7 +344,7 @@ class Exchange:
         if is_event_stream:
             self._event_stream = responses.EventStream(live=self._response_mode != BodyMode.BUFFERED)
 
-        started = ResponseStarted(_number(headers.get(":status")), messages.read_served(message))
+        started = ResponseStarted(_number(status), messages.read_served(message))
         if self._rules.conformance and started.served_by:
             self._added_response_headers[_CONFORMANCE_SERVED] = started.served_by
         # The picker is told first, because the gateway may cancel the stream as soon as it has our reply.

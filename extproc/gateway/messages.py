@@ -50,9 +50,18 @@ _OVERWRITE_IF_EXISTS_OR_ADD = 2  # This is a value of Envoy's `HeaderAppendActio
 def read_headers(message: Any) -> dict[str, str]:
     """The headers of an `HttpHeaders` message. Envoy puts each value in `raw_value`, and older gateways in `value`."""
     return {
-        header.key.lower(): header.raw_value.decode(errors="surrogateescape") or header.value
+        header.key.lower(): header.raw_value.decode("utf-8", "surrogateescape") or header.value
         for header in message.headers.headers
     }
+
+
+def read_status_and_type(message: Any) -> tuple[str, str]:
+    """Only these two of a response's headers matter to us, and decoding the others would take longer."""
+    found = {":status": "", "content-type": ""}
+    for header in message.headers.headers:
+        if (name := header.key.lower()) in found:
+            found[name] = header.raw_value.decode("latin-1") or header.value
+    return found[":status"], found["content-type"]
 
 
 def read_subset(message: ProcessingRequest) -> frozenset[str] | None:

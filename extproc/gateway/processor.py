@@ -112,8 +112,7 @@ class Processor:
         except asyncio.CancelledError:
             stream.cancel()
             # grpcio releases the call when this handler ends, and any later read or write leaks.
-            if not task.done():
-                await asyncio.wait([task])
+            await stream.ended.wait()
             raise
         except DecodeError:
             log.warning("closing a stream whose message is not an ext-proc request")

@@ -70,7 +70,8 @@ class BlockHasher:
         ciphertext = self._chain_cipher.update(plaintext)
         self._last_output = int.from_bytes(ciphertext[-16:])
         # A block's state is the last 16 bytes of its ciphertext.
-        return np.frombuffer(ciphertext, np.uint64).reshape(block_count, -1)[:, -2:].copy()
+        last_of_each = np.frombuffer(ciphertext, "V16").reshape(block_count, -1)[:, -1]
+        return last_of_each.copy().view(np.uint64).reshape(-1, 2)
 
     def step(self, states: Words, blocks: Tokens) -> Words:
         """Extend each of many states by one block. `blocks` has a row of tokens for each state, or one for them all."""

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import re
-import re
 import sys
 import tomllib
 from pathlib import Path

@@ -23,7 +23,8 @@ AI_GATEWAY_FILTER = "envoy.filters.http.ext_proc/endpointpicker/qwen_models_ext_
 def patch_route(config, filter_name, per_filter):
     manager, _ = processor_of(config)
     manager["http_filters"][-2]["name"] = filter_name
-    manager["route_config"]["virtual_hosts"][0]["routes"][0]["typed_per_filter_config"] = per_filter
+    for route in manager["route_config"]["virtual_hosts"][0]["routes"]:
+        route["typed_per_filter_config"] = per_filter
 
 
 async def as_istio():
@@ -80,7 +81,7 @@ async def test_behind_istio_a_refused_connection_goes_to_the_next_best_endpoint(
     def with_the_default_retries_of_istio(config):
         by_metadata(engines)(config)
         kind = "type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate"
-        processor_of(config)[0]["route_config"]["virtual_hosts"][0]["routes"][0]["route"]["retry_policy"] |= {
+        processor_of(config)[0]["route_config"]["virtual_hosts"][0]["routes"][-1]["route"]["retry_policy"] |= {
             "retry_host_predicate": [{"name": "previous", "typed_config": {"@type": kind}}],
             "host_selection_retry_max_attempts": 5,
         }
