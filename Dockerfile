@@ -18,7 +18,7 @@ FROM ${BASE}
 COPY --from=build /opt/kvpick /opt/kvpick
 # The index's loops are compiled now, for any CPU, and are then read from the read-only root filesystem.
 ENV NUMBA_CPU_NAME=generic NUMBA_CACHE_LOCATOR_CLASSES=extproc.index.compiling.ReadOnlyCache
-RUN /opt/kvpick/bin/python -c 'import extproc.index.kernels'
+RUN /opt/kvpick/bin/python -c 'import extproc.index.layout_kernels'
 # The user has no home of its own, and the hub's client needs somewhere to put a tokenizer.
 ENV PATH=/opt/kvpick/bin:$PATH HF_HOME=/tmp/huggingface PYTHONUNBUFFERED=1
 # A number, since the kubelet cannot tell whether a name is root.

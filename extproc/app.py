@@ -29,6 +29,7 @@ from extproc.engines.event_recorder import EventRecorder
 from extproc.engines.manager import EngineManager
 from extproc.engines.open_files import open_files_problem, raise_open_files_limit
 from extproc.engines.ports import EventPorts
+from extproc.engines.ranks import RankedPool
 from extproc.engines.recorder import EngineRecorder
 from extproc.engines.refresh import ModelRefresher
 from extproc.gateway import tls
@@ -48,7 +49,7 @@ from extproc.tokenization.loader import TokenizerLoader
 from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.service import TokenizerService
 from extproc.tokenization.sources import TokenizerState
-from extproc.types import Endpoint, EndpointSpec, Prompt, Request
+from extproc.types import CacheTraits, Endpoint, EndpointSpec, Prompt, Request
 from extproc.workers.router_side import RouterServices
 from extproc.workers.supervisor import Supervisor, worker_count
 from extproc.workers.usage import ReplicaUsage
@@ -92,6 +93,7 @@ class App:
         self.replicator: Replicator | None = None
         self._pool_id = "-"  # In Kubernetes this is the InferencePool's namespace and name.
         self._tokenizer_state = TokenizerState()
+        self.parts.pool.on_refresh.append(lambda pool: self._tokenizer_state.follow(pool.max_context, pool.rules))
         self._pool_known = asyncio.Event()  # It is set once discovery has given a list of endpoints, even an empty one.
         self._discovery_tried = asyncio.Event()
         self._ready = False
@@ -152,6 +154,9 @@ class App:
             metrics=self.metrics,
             checks=self.checks,
         )
+        self._ranked_pool = RankedPool(parts.pool)
+        self._recorder.on_ranks = self._ranked_pool.set_ranks
+        self._recorder.model_traits = self._model_traits
         self._events = EventRecorder(parts.caches, EventPorts(self.settings, self.checks))
         parts.pool.on_join.append(self._endpoint_joined)
         parts.pool.on_leave.append(self._endpoint_left)
@@ -350,20 +355,25 @@ class App:
         """Remote tokenizing needs the picker's pool, so the tokenizers are built after the picker that calls them."""
         return await self._tokenizers.tokenize(request)
 
+    def _model_traits(self) -> CacheTraits:
+        tokenizer = self._tokenizer_state.tokenizer
+        drops_block = {"true": True, "false": False}.get(self.settings.speculative_block_drop)
+        return CacheTraits(chunk_tokens=tokenizer.attention_chunk_size if tokenizer else None, drops_block=drops_block)
+
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
-        self.parts.pool.update([replace(spec, tls=True) for spec in specs] if self.settings.engine_tls else specs)
+        self._ranked_pool.update([replace(spec, tls=True) for spec in specs] if self.settings.engine_tls else specs)
         self._pool_known.set()
 
     def _endpoint_joined(self, endpoint: Endpoint) -> None:
         self._recorder.add(endpoint)
         self._events.add(endpoint)
-        log.info("endpoint joined", endpoint=endpoint.address)
+        log.info("endpoint joined", endpoint=endpoint.id)
 
     def _endpoint_left(self, endpoint: Endpoint) -> None:
         self._events.remove(endpoint)
         self._recorder.remove(endpoint)
-        self.checks.forget(endpoint.address)
-        log.info("endpoint left", endpoint=endpoint.address)
+        self.checks.forget(endpoint.id)
+        log.info("endpoint left", endpoint=endpoint.id)
 
     def _keep_running(self, loop: Callable[[], Awaitable[None]], name: str) -> None:
         self._stack.callback(keep_running(loop, name).cancel)
@@ -384,7 +394,6 @@ class App:
         while True:
             parts.maintain()
             self._client.reload_api_key()
-            self._tokenizer_state.context = parts.pool.max_context
             selfcheck.run(max(lag, self.workers.loop_lag) if self.workers else lag)
             due = time.monotonic() + _MAINTENANCE_SECONDS
             await asyncio.sleep(_MAINTENANCE_SECONDS)

@@ -2,18 +2,24 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from extproc.index.decoding import decode
+from extproc.index.events import RUN, Kind, PackedEvents, pack
 from extproc.index.prefix_index import Index
 from extproc.prompts import apis, media
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import as_ids
 from extproc.scheduling.pool import Pool
 from extproc.tokenization.files import load_tokenizer
-from extproc.types import EndpointSpec, Prompt
+from extproc.types import CacheTraits, EndpointSpec, Prompt, RequestKeys
+
+_PROMPTS_REMEMBERED = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +64,11 @@ def _guess_path(body: Mapping[str, Any]) -> str:
 class PrefixIndex:
     """Tells how much of a prompt each endpoint holds, from the KV events that you feed it. It is not thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, speculative_block_drop: bool | None = None, attention_chunk_size: int | None = None) -> None:
+        """`speculative_block_drop` states what is otherwise learned. `attention_chunk_size` is in config.json."""
+        self._traits = CacheTraits(chunk_tokens=attention_chunk_size, drops_block=speculative_block_drop)
+        # Some events can be placed only with the prompt that caused them, which is usually one that was just scored.
+        self._scored: deque[RequestKeys] = deque(maxlen=_PROMPTS_REMEMBERED)
         self._index = Index(secrets.token_bytes(32), time.monotonic)
         self._pool = Pool(time.monotonic)
         self._pool.on_join.append(self._index.add)
@@ -73,7 +83,15 @@ class PrefixIndex:
         self._pool.update([*(each.spec for each in self._pool), spec])
         known = next(each for each in self._pool if each.spec == spec)
         batch = decode(payload)
-        self._index[known].apply(batch.events)
+        cache = self._index[known]
+        cache.set_traits(self._traits)
+        events = list(pack(batch.events))
+        runs = [np.frombuffer(each.runs, RUN) for each in events if isinstance(each, PackedEvents)]
+        sparse_sizes = {size for each in runs for size in each["block_size"][each["layer"] > Kind.MLA].tolist() if size}
+        prompts = [
+            blocks for keys in self._scored for size in sparse_sizes for blocks in self._index.block_keys(keys, size)
+        ]
+        cache.apply(events, prompts)
         self._index.changed(known)
         if batch.errors:
             raise ValueError(f"{batch.errors} of the payload's events cannot be decoded")
@@ -87,5 +105,6 @@ class PrefixIndex:
         with apis.well_formed():
             sequences = [as_ids(list(token_ids))] if len(token_ids) else []
         keys = self._index.request_keys(Prompt("given", sequences, len(token_ids), salt=salt), adapter)
+        self._scored.appendleft(keys)
         cached = self._index.overlap(keys).cached.sum(axis=0)
         return {each.spec.host: int(cached[each.slot]) for each in self._pool}

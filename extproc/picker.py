@@ -30,6 +30,7 @@ from extproc.scheduling.request import Choice, TokenizedRequest
 from extproc.scheduling.reservations import Reservations
 from extproc.scheduling.saturation import SaturationDetector
 from extproc.scheduling.sessions import Sessions
+from extproc.scheduling.targets import find_target
 from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
 from extproc.types import Clock, Outcome, Overlap, Prompt, Request, RequestKeys, Reservation, ResponseEvent
@@ -138,13 +139,16 @@ class Picker:
 
     def with_prompt(self, http: Request, prompt: Prompt, body_bytes: int = 0) -> TokenizedRequest:
         """Join a request to its token ids. A worker or a simulation, which has the ids already, starts here."""
-        adapter = self._adapter(prompt.model)
+        target, served_name = find_target(prompt, self._pool, self._index.has_adapter)
+        prompt.salt = target.salt
+        prompt.exact = prompt.exact and target.exact
         session = _session(http, self._settings)
         return TokenizedRequest(
             http,
             prompt,
-            keys=self._index.request_keys(prompt, adapter),
-            adapter=adapter,
+            keys=self._index.request_keys(prompt, target.adapter),
+            adapter=target.adapter,
+            served_name=served_name,
             session=self._index.session_digest(session) if session else None,
             priority=self._policies.priority(http.headers),
             tenant=tenant(http.headers),
@@ -187,13 +191,6 @@ class Picker:
         length = request.prompt.length
         request.prompt = Prompt("none", (), length, request.prompt.model, exact=False)
         request.keys = RequestKeys(b"", (), length, exact=False, reads_cache=True)
-
-    def _adapter(self, model: str | None) -> str | None:
-        """The LoRA adapter that a request's `model` names, or None for the base model under any of its names."""
-        if not model or model in self._pool.base_models:
-            return None
-        # If no engine has listed its models, only KV events can tell an adapter from another name of the base model.
-        return model if self._pool.base_models or self._index.has_adapter(model) else None
 
 
 def _session(http: Request, settings: Settings) -> str | None:

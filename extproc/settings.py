@@ -209,6 +209,13 @@ class Settings:
         "Pass the variables in this JSON object to the chat template by default. Set it to the engines' "
         "--default-chat-template-kwargs.",
     )
+    speculative_block_drop: str = _flag(
+        "auto",
+        ("auto", "true", "false"),
+        "auto|true|false",
+        "State whether the engines drop the last block of a cache hit, as vLLM 0.32 does with EAGLE or MTP. With auto, "
+        "kvpick learns it from each engine's first hits.",
+    )
     max_index_memory: int = _flag(
         "1GiB",
         size,

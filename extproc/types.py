@@ -39,7 +39,10 @@ class EndpointSpec:
     events_port: int | None = None
     replay_port: int | None = None
     uid: str = ""  # The UID of its pod.
-    rank: int = 0  # Its data-parallel rank, which is the position of its port in the pool's target ports.
+    rank: int = (
+        0  # Its data-parallel rank. With a port for each, that is the port's position in the pool's target ports.
+    )
+    shares_port: bool = False  # Whether it is a further rank behind the port of another endpoint.
     role: str = ""  # The value of llm-d's role label. It is empty for an engine that both prefills and decodes.
     tls: bool = False  # Whether it serves HTTPS.
     name: str = field(default="", compare=False)  # Its pod's name, or the host name that it was listed under.
@@ -58,6 +61,7 @@ class EngineInfo:
     adapters: frozenset[str] = frozenset()
     root: str | None = None  # The hub name or path that the engine loaded the base model from.
     context: int | None = None  # Its max_model_len.
+    engine: str = ""  # The `owned_by` of its base model, such as "vllm".
 
     @property
     def names(self) -> frozenset[str]:
@@ -71,6 +75,8 @@ class EngineMetrics:
 
     prefix_caching: bool | None = None
     asleep: bool = False
+    offloads: bool = False
+    unreported_groups: bool = False  # Whether it has cache groups that its events leave out.
     max_adapters: int | None = None
     active_adapters: frozenset[str] = frozenset()
     hit_rate: float | None = None  # The prefix cache's hit rate over recent scrapes.
@@ -93,24 +99,42 @@ class EventStatus:
     lost_at: float | None = None  # When a gap last could not be filled.
 
 
+@dataclass(frozen=True, slots=True)
+class CacheTraits:
+    """What the metrics, the model and the settings say of an engine's cache, beyond what its events show."""
+
+    match_unit: int | None = None  # vLLM's --prefix-match-unit.
+    chunk_tokens: int | None = None  # The model's attention_chunk_size.
+    speculates: bool | None = None  # Whether it uses any kind of speculative decoding. None is unknown.
+    drops_block: bool | None = None  # Whether a hit loses its last block, as with EAGLE. None is to be learned.
+    offload_tokens: int = 0  # The size of its offload tiers.
+
+
 class Endpoint:
     """An engine, from when it joins the pool until it leaves.
 
     Endpoints compare by identity, so a request that ends late cannot change the load of a new pod at the same address.
     """
 
-    __slots__ = ("address", "events", "info", "metrics", "slot", "spec")
+    __slots__ = ("address", "events", "header_rank", "id", "info", "metrics", "slot", "spec")
 
     def __init__(self, spec: EndpointSpec, slot: int) -> None:
         self.spec = spec
         self.slot = slot  # Its position in every per-endpoint array.
         self.address = join_address(spec.host, spec.port)
+        self.id = f"{self.address}/{spec.rank}" if spec.shares_port else self.address  # No other endpoint has it.
+        # With several ranks behind its port, this is the one that a request must name in a header.
+        self.header_rank = spec.rank if spec.shares_port else None
         self.info = EngineInfo()
         self.metrics = EngineMetrics()
         self.events = EventStatus()
 
+    @property
+    def rank(self) -> int:
+        return self.spec.rank if self.header_rank is None else self.header_rank
+
     def __repr__(self) -> str:
-        return f"Endpoint({self.address})"
+        return f"Endpoint({self.id})"
 
 
 class EngineError(Exception):
@@ -156,6 +180,9 @@ class Prompt:
     exact: bool = True  # Whether every id is the one that the engine will compute.
     output: int = 0  # The request's max_tokens, or 0 if it gives none.
     fallback: str | None = None  # The reason why the source is "approximate" or "none".
+    media: Sequence[tuple[int, str]] = ()  # The position of each image or other item, and the engine's hash of it.
+    lora_path: str | None = None  # These two are SGLang's request fields.
+    extra_key: str | None = None
 
 
 class BlockKeys:
@@ -212,6 +239,9 @@ class Overlap:
 
     cached: Floats  # The tokens that KV events place on the GPU.
     expected: Floats  # The same plus prompts in flight, routing history, and a share of offloaded blocks.
+    # Only for engines that compute a shared prefix twice before it hits: the tokens that they have computed once. It is
+    # infinite for other endpoints, and None if the pool has no such engine.
+    computed_once: Floats | None = None
 
 
 # The picker's answer, and the response
@@ -222,6 +252,7 @@ class Overlap:
 OWN_PROXY_HEADER = "x-kvpick-proxy"
 RETRY_HEADERS = ("x-kvpick-retry-1", "x-kvpick-retry-2")
 TLS_NAME_HEADER = "x-kvpick-tls-name"
+RANK_HEADER = "x-data-parallel-rank"
 
 
 @dataclass(slots=True)

@@ -86,8 +86,9 @@ def _show(reply: dict[str, Any]) -> None:
         console.print(terminal.printable(line))
 
     # The picked endpoint comes first, then the others from the cheapest, and last those that were ruled out.
-    picked = reply["picked"]
-    rows = sorted(reply["endpoints"], key=lambda row: (row["address"] != picked, row["cost"] or math.inf))
+    picked = terminal.endpoint_name(reply["picked"], reply.get("picked_rank"))
+    named = [row | {"address": terminal.endpoint_name(row["address"], row.get("rank"))} for row in reply["endpoints"]]
+    rows = sorted(named, key=lambda row: (row["address"] != picked, row["cost"] or math.inf))
     for table in (_overview_table(rows, picked), _cost_table(rows)):
         if table.rows:
             console.line()
@@ -105,7 +106,7 @@ def _summary(reply: dict[str, Any]) -> list[str]:
     if reply["model_listed"] is False:
         lines.append("No endpoint lists this model, so the engine will probably refuse it.")
     if reply["picked"]:
-        lines.append(f"It would go to {reply['picked']}.")
+        lines.append(f"It would go to {terminal.endpoint_name(reply['picked'], reply.get('picked_rank'))}.")
     else:
         lines.append("No endpoint would take it.")
     return lines

@@ -26,5 +26,9 @@ def table(first_title: str, *number_titles: str) -> "Table":
     return Table(Column(first_title, overflow="fold"), *columns, box=None, pad_edge=False, header_style="bold")
 
 
+def endpoint_name(address: str | None, rank: int | None) -> str:
+    return f"{address}/{rank}" if rank else address or ""
+
+
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0%}"

@@ -92,7 +92,8 @@ def _endpoint_label(endpoint: dict[str, Any]) -> str:
     """A pod's name is long, so it has a line of its own. A replica of an older release gives only the address."""
     cause = endpoint.get("out_of_service")
     status = f"ejected: {cause}" if endpoint.get("ejected") else cause
-    return "\n".join(map(terminal.printable, filter(None, [endpoint["address"], endpoint.get("pod"), status])))
+    name = terminal.endpoint_name(endpoint["address"], endpoint.get("rank"))
+    return "\n".join(map(terminal.printable, filter(None, [name, endpoint.get("pod"), status])))
 
 
 def _events_label(endpoint: dict[str, Any]) -> str:

@@ -22,6 +22,7 @@ _REPORT_ORDER = (
     "prefix-caching",
     "events",
     "replay",
+    "layout",
     "tokenizer",
     "token-ids",
     "chat-template",
@@ -49,7 +50,7 @@ class Doctor:
         results = await asyncio.gather(*(self._probe_engine(endpoint, limit) for endpoint in endpoints))
         found: list[tuple[Finding, str]] = []
         for endpoint, findings in zip(endpoints, results, strict=True):
-            found += [(finding, endpoint.address) for finding in findings]
+            found += [(finding, endpoint.id) for finding in findings]
         if self.settings.redis_url:
             found.append((await self._probe_redis(), ""))
 
@@ -69,7 +70,7 @@ class Doctor:
             if endpoint not in self.pool:
                 return []
             tokenizer = self.tokenizers.tokenizer
-            port_conflict = "event-ports" in self.checks.failing_for(endpoint.address)
+            port_conflict = "event-ports" in self.checks.failing_for(endpoint.id)
             findings = [await self.probe.http(endpoint)]
             if findings[0].level != "failure":
                 remote = self.remote_tokenizer_on(endpoint)

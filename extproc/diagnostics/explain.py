@@ -20,6 +20,7 @@ _TERMS = {
     "decode": "decode",
     "drawn": "spread_penalty",
     "adapter": "adapter",
+    "repeat": "second_prefill",
     "crowding": "load_factor",
 }
 
@@ -43,6 +44,7 @@ class Explainer:
         rows: dict[int, dict[str, Any]] = {
             endpoint.slot: {
                 "address": endpoint.address,
+                "rank": endpoint.rank,
                 "cached_tokens": int(cached[endpoint.slot]),
                 "expected_tokens": int(expected[endpoint.slot]),
                 "in_flight": self._tracker[endpoint].requests,
@@ -61,6 +63,7 @@ class Explainer:
         listed = {name for endpoint in self._pool for name in endpoint.info.names}
         return {
             "picked": choice.endpoint.address if choice else None,
+            "picked_rank": choice.endpoint.rank if choice else None,
             "prefiller": choice.prefill.endpoint.address if choice and choice.prefill else None,
             "token_source": prompt.source,
             "fallback": prompt.fallback,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from extproc.diagnostics.exactness import layout_problems, layout_text, why_approximate
 from extproc.engines import gauges, info, sockets
 from extproc.engines.client import EngineClient
 from extproc.engines.event_recorder import EventRecorder
@@ -74,7 +75,9 @@ class EngineProbe:
         reading = gauges.Gauges()
         cause = "/metrics shows no load"
         try:
-            reading = gauges.parse((await self.client.fetch(endpoint, "/metrics")).decode(errors="replace"))
+            reading = gauges.parse(
+                (await self.client.fetch(endpoint, "/metrics")).decode(errors="replace"), endpoint.header_rank
+            )
         except EngineError as error:
             cause = str(error)
         if reading.running is None:
@@ -100,7 +103,16 @@ class EngineProbe:
         events = await self._events(endpoint, source, reported, reading.block_size or self.index[endpoint].block_size)
         yield events
         if events.level != "failure":
+            yield self._layout(endpoint)
             yield await self._replay(source, reported)
+
+    def _layout(self, endpoint: Endpoint) -> Finding:
+        layout = self.index[endpoint].layout
+        reasons = why_approximate(endpoint, layout, [])
+        verdict = f"Predictions are approximate. {' '.join(reasons)}" if reasons else "Predictions are exact."
+        return Finding(
+            "layout", "warning" if any(layout_problems(endpoint, layout)) else "ok", f"{layout_text(layout)} {verdict}"
+        )
 
     async def _events(
         self, endpoint: Endpoint, source: EventSource, reported: ReportedPorts | None, block_size: int
@@ -134,7 +146,10 @@ class EngineProbe:
         keys = self.index.request_keys(Prompt("given", [np.array(ids, np.uint32)], len(ids)), None)
 
         def indexed() -> bool:
-            return endpoint in self.pool and bool(self.index.overlap(keys).cached[0, endpoint.slot])
+            if endpoint not in self.pool:
+                return False
+            (blocks,) = self.index.block_keys(keys, self.index[endpoint].block_size)
+            return bool(self.index.resident(endpoint, blocks) or self.index.overlap(keys).cached[0, endpoint.slot])
 
         return await self.events.wait_for(indexed, _EVENT_TIMEOUT_SECONDS)
 
@@ -183,6 +198,9 @@ async def probe_token_ids(
 
 
 async def _probe_chat_template(remote: RemoteTokenizer, tokenizer: ChatTokenizer) -> Finding:
+    if remote.rules.ignores_template(tokenizer.model_type):
+        await _agrees(remote, None, "/chat/completions", _CHATS[0])
+        return Finding("chat-template", "ok", "The engine's render route builds chat prompts for us.")
     verdicts = []
     for body in _CHATS:
         try:
@@ -208,7 +226,7 @@ async def _agrees(remote: RemoteTokenizer, tokenizer: ChatTokenizer | None, path
     """Raises TokenizeError if the engine gives no ids."""
     api = apis.find_api(path)
     assert api
-    query = api.read(body, tokenizer)
+    query = api.read(body, tokenizer, remote.rules)
     theirs = await remote.tokenize(api, query, json.dumps(body).encode())
     try:
         return tokenizer is not None and np.array_equal(query.tokenized(tokenizer, None).sequences, theirs)

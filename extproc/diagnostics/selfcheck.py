@@ -5,8 +5,10 @@ Each check rests on evidence from real traffic, so an idle endpoint is never tak
 
 from collections import deque
 
+from extproc.diagnostics.exactness import UNKNOWN_GROUP, layout_problems
 from extproc.index.decoding import MAX_BATCH_BLOCKS, MAX_BATCH_BYTES, MAX_BATCH_RUNS
 from extproc.index.prefix_index import Index
+from extproc.load.accuracy import Tally
 from extproc.load.outliers import OutlierDetector
 from extproc.load.tracker import LoadTracker
 from extproc.scheduling.pool import Pool
@@ -20,6 +22,8 @@ _SILENT_PROMPTS = 3
 _UNMATCHED_PROMPTS = 6
 _WINDOW_REQUESTS = 20
 _TOLERANCE = 0.2  # Expected and observed hits may differ by this share of all prompt tokens.
+_HITS_FOR_STEADY_ERROR = 8
+_STEADY_ERROR_MARGIN = 0.25
 _LAG_SECONDS = 0.1
 _LAG_SAMPLES = 10
 _NAMES = ("endpoints", "events", "event-format", "event-gaps", "predictions", "index-memory", "event-loop")
@@ -52,6 +56,8 @@ _UNMATCHED = (
     "Its KV events do not match the prompts that we send, so it is routed by history. Check that --tokenizer and "
     "--chat-template are the engine's, and that the event port is this engine's own."
 )
+_TINY_BLOCKS = "Its blocks have one token, which takes 16 times the memory here. Start SGLang with --page-size 16."
+_ONE_BLOCK_OFF = "Its cache hits are steadily one block {} than we predict. Try --speculative-block-drop={}."
 _INDEX_FULL = "The index is full, so its oldest entries are dropped and hits are missed. Raise --max-index-memory."
 _LOOP_LAGS = "This replica is short of CPU, which delays every request. Add --workers, and give each a whole core."
 
@@ -92,6 +98,7 @@ class SelfCheck:
         for endpoint in self._pool:
             self._check_health(endpoint)
             self._check_events(endpoint)
+            self._check_layout(endpoint)
             self._check_predictions(endpoint)
         self._check_index()
         self._check_event_loop(loop_lag)
@@ -104,10 +111,17 @@ class SelfCheck:
             problem = _STUCK
             hint = True
         detail = problem and f"{endpoint.spec.name or 'It'} {problem}"
-        self._checks.report("endpoints", detail, endpoint.address, hint)
+        self._checks.report("endpoints", detail, endpoint.id, hint)
+
+    def _check_layout(self, endpoint: Endpoint) -> None:
+        layout = self._index[endpoint].layout
+        problems = list(layout_problems(endpoint, layout))
+        if layout.unit == 1:
+            problems.append(_TINY_BLOCKS)
+        self._checks.report("cache-layout", " ".join(problems) or None, endpoint.id, hint=UNKNOWN_GROUP not in problems)
 
     def _check_index(self) -> None:
-        sizes = sorted({self._index[each].block_size for each in self._pool if self._index[each].blocks})
+        sizes = sorted({self._index[each].block_size for each in self._pool if self._index[each].known_blocks})
         mixed = f"The engines have blocks of {sizes} tokens. Each is matched at its own size. Check that this is meant."
         self._checks.report("block-size", mixed if len(sizes) > 1 else None, hint=True)
         if self._dropped != self._index.dropped:
@@ -132,7 +146,7 @@ class SelfCheck:
             silent = coverage.silent >= _SILENT_PROMPTS and really_computed
         else:
             silent = coverage.silent > 0
-        address = endpoint.address
+        address = endpoint.id
         self._checks.report("events", _why_silent(endpoint) if silent else None, address)
         undecodable = _OVER_LIMIT if status.over_limit else _UNDECODABLE
         self._checks.report("event-format", undecodable if self._recent(status.undecodable_at) else None, address)
@@ -145,7 +159,7 @@ class SelfCheck:
         reported = window.reported
         routed = window.routed
         if reported.requests >= _WINDOW_REQUESTS:
-            self._compare(endpoint, reported.tokens, reported.expected, reported.found)
+            self._compare(endpoint, reported, reported.found, same_requests=True)
             window.restart()
         elif routed.requests >= max(_WINDOW_REQUESTS, 4 * reported.requests) and window.queried_tokens:
             # The counters also cover traffic that bypasses us, so they can be compared only if there is little of it.
@@ -156,10 +170,12 @@ class SelfCheck:
                     window.differed_at = window.differed_at or routed.requests
                     if routed.requests < 2 * window.differed_at:
                         return
-                self._compare(endpoint, routed.tokens, routed.expected, found)
+                self._compare(endpoint, routed, found, same_requests=window.queried_tokens == routed.tokens)
             window.restart()
 
-    def _compare(self, endpoint: Endpoint, tokens: float, expected: float, found: float) -> None:
+    def _compare(self, endpoint: Endpoint, tally: Tally, found: float, same_requests: bool) -> None:
+        tokens = tally.tokens
+        expected = tally.expected
         figures = (
             f"We expected {expected / tokens:.0%} of its prompt tokens to be cached, and it found {found / tokens:.0%}."
         )
@@ -167,10 +183,16 @@ class SelfCheck:
         have_all_events = endpoint.events.complete and self._tracker[endpoint].coverage.reliable
         problem = None
         if expected - found > _TOLERANCE * tokens:
-            problem = f"{figures} Check that prefix caching is on, and that every layer uses full attention."
+            problem = (
+                f"{figures} Check that its prefix caching is on. The doctor shows what we know of its cache's layout."
+            )
         elif found - expected > _TOLERANCE * tokens and have_all_events:
             problem = f"{figures} Check that --tokenizer and --chat-template are the engine's."
-        self._checks.report("predictions", problem, endpoint.address)
+        elif same_requests and have_all_events and tally.hits >= _HITS_FOR_STEADY_ERROR:
+            blocks_off = (expected - found) / tally.hits / self._index[endpoint].layout.alignment
+            if abs(abs(blocks_off) - 1) <= _STEADY_ERROR_MARGIN:
+                problem = _ONE_BLOCK_OFF.format(*(("shorter", "true") if blocks_off > 0 else ("longer", "false")))
+        self._checks.report("predictions", problem, endpoint.id)
 
     def _recent(self, when: float | None) -> bool:
         return when is not None and self._clock() - when < _RECENT_SECONDS

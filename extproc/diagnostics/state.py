@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from extproc.diagnostics.exactness import layout_json, why_approximate
 from extproc.index.prefix_index import Index
 from extproc.load.capacity import Capacity, PoolLoad
 from extproc.load.outliers import OutlierDetector
@@ -71,9 +72,9 @@ class State(Collector):
         requests = gauge("kvpick_requests_in_flight", "Requests in flight, from all replicas.", labels=["endpoint"])
         ejected = gauge("kvpick_endpoint_ejected", "1 while the endpoint is ejected.", labels=["endpoint", "pod_name"])
         for endpoint in self.pool:
-            ejected.add_metric([endpoint.address, endpoint.spec.name], self._is_ejected(endpoint))
-            blocks.add_metric([endpoint.address], len(self.index[endpoint].blocks))
-            requests.add_metric([endpoint.address], self.tracker[endpoint].requests)
+            ejected.add_metric([endpoint.id, endpoint.spec.name], self._is_ejected(endpoint))
+            blocks.add_metric([endpoint.id], self.index[endpoint].known_blocks)
+            requests.add_metric([endpoint.id], self.tracker[endpoint].requests)
         passing = gauge("kvpick_check_ok", "1 while a check passes.", labels=["check"])
         for check in self.checks.all():
             passing.add_metric([check.name], check.ok)
@@ -85,19 +86,24 @@ class State(Collector):
     def _endpoint(self, endpoint: Endpoint, load: PoolLoad) -> dict[str, Any]:
         cache = self.index[endpoint]
         slot = endpoint.slot
+        approximate_because = why_approximate(endpoint, cache.layout, self.checks.failing_for(endpoint.id))
         return {
             "address": endpoint.address,
+            "rank": endpoint.rank,
             "pod": endpoint.spec.name or None,
             "ejected": self._is_ejected(endpoint),
             "out_of_service": self.outliers.cause(endpoint),
             "sequence": self.sequence(endpoint),
-            "blocks": len(cache.blocks),
+            "blocks": cache.known_blocks,
             "in_flight": self.tracker[endpoint].requests,
             "queued_tokens": int(load.queued[slot]),
             "memory_share": float(load.memory[slot] / load.capacity[slot]) if load.capacity[slot] < math.inf else None,
             "hit_rate": endpoint.metrics.hit_rate,
-            "failing": self.checks.failing_for(endpoint.address),
+            "failing": self.checks.failing_for(endpoint.id),
             "block_size": cache.block_size,
+            "layout": layout_json(cache.layout),
+            "exact": not approximate_because,
+            "approximate_because": approximate_because,
             "history_blocks": len(cache.history),
             "orphan_blocks": cache.blocks.orphans,
             "event_errors": endpoint.events.undecodable,

@@ -11,6 +11,7 @@
 - `open_files`: raises the limit on open files, and says how many a pool needs.
 - `ports`: decides which ports an engine's events are read from.
 - `scraper`: polls one engine's /metrics and /v1/models.
+- `ranks`: gives each data-parallel rank behind one port an endpoint of its own.
 - `refresh`: has the model lists read at once when they may be out of date.
 - `gauges` and `info`: parse those answers.
 - `recorder`: writes them to the endpoint and to the load.

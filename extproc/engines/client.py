@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from extproc.settings import Settings, SettingsError, read_file
-from extproc.types import Endpoint, EngineError
+from extproc.types import RANK_HEADER, Endpoint, EngineError
 
 _MAX_GET_BYTES = 4 * 2**20
 _MAX_POST_BYTES = 32 * 2**20  # The answer to a POST may hold a long prompt's token ids.
@@ -46,6 +46,8 @@ class EngineClient:
         headers = {"accept-encoding": "identity", "content-type": "application/json"}
         if self._api_key:
             headers["authorization"] = f"Bearer {self._api_key}"
+        if body is not None and endpoint.header_rank is not None:
+            headers[RANK_HEADER] = str(endpoint.header_rank)
         spec = endpoint.spec
         max_bytes = _MAX_GET_BYTES if body is None else _MAX_POST_BYTES
         try:

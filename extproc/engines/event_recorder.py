@@ -36,7 +36,7 @@ class EventRecorder:
     def start_reading(self, endpoint: Endpoint) -> None:
         """Have the endpoint read from where its index is. This is called again if the worker that read it has died."""
         # If the endpoint names its event port, subscribing need not wait for the engine to answer over HTTP.
-        source = self._ports.choose(endpoint) if endpoint.spec.events_port else None
+        source = self._ports.choose(endpoint) if endpoint.spec.events_port and not endpoint.spec.shares_port else None
         self.readers.add(endpoint, source, self._progress[endpoint])
 
     def reading_stopped(self, endpoint: Endpoint) -> None:

@@ -13,6 +13,7 @@ from extproc.types import Endpoint, EngineError, EngineInfo
 class ReportedPorts(NamedTuple):
     events: int | None  # It is None if the engine says that it publishes no events.
     replay: int | None
+    ranks: tuple[int, ...] = ()  # The data-parallel ranks for which it names ports.
 
 
 class _ModelCard(msgspec.Struct):
@@ -22,6 +23,7 @@ class _ModelCard(msgspec.Struct):
     parent: Any = None  # Only a LoRA adapter has one.
     root: Any = None
     max_model_len: Any = None
+    owned_by: Any = None
 
 
 class _ModelList(msgspec.Struct):
@@ -67,7 +69,13 @@ async def read_info(client: EngineClient, endpoint: Endpoint) -> EngineInfo:
     context = None
     with contextlib.suppress(TypeError, ValueError):
         context = max(int(bases[0].max_model_len), 0) or None
-    return EngineInfo(models, adapters, root=str(bases[0].root or bases[0].id), context=context)
+    return EngineInfo(
+        models,
+        adapters,
+        root=str(bases[0].root or bases[0].id),
+        context=context,
+        engine=str(bases[0].owned_by or "").lower(),
+    )
 
 
 async def read_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts | None:
@@ -80,8 +88,11 @@ async def read_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts 
 
 async def _read_vllm_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts:
     by_rank = msgspec.convert(await client.json(endpoint, "/kv_event_sources"), dict[str, _VllmPublisher | None])
-    publisher = by_rank.get(str(endpoint.spec.rank)) or next(filter(None, by_rank.values()), _VllmPublisher())
-    return ReportedPorts(_port(publisher.endpoint), _port(publisher.replay_endpoint))
+    publishers = {int(rank): each for rank, each in by_rank.items() if each and rank.isdecimal()}
+    ranks = tuple(sorted(publishers))
+    rank = endpoint.spec.rank if endpoint.spec.shares_port or endpoint.spec.rank in ranks else min(ranks, default=0)
+    publisher = publishers.get(rank, _VllmPublisher())
+    return ReportedPorts(_port(publisher.endpoint), _port(publisher.replay_endpoint), ranks)
 
 
 async def _read_sglang_ports(client: EngineClient, endpoint: Endpoint) -> ReportedPorts | None:

@@ -62,7 +62,7 @@ class EngineManager:
 
     def remove(self, endpoint: Endpoint) -> None:
         self._waiting.pop(endpoint, None)
-        self._checks.report("open-files", None, endpoint.address)
+        self._checks.report("open-files", None, endpoint.id)
         if connection := self._connections.pop(endpoint, None):
             for task in filter(None, [*connection.tasks, connection.reading_models]):
                 task.cancel()
@@ -88,13 +88,13 @@ class EngineManager:
         while self._waiting and not open_files_problem(len(self._connections) + 1):
             endpoint = next(iter(self._waiting))
             self._connect(endpoint, *self._waiting.pop(endpoint))
-            self._checks.report("open-files", None, endpoint.address)
+            self._checks.report("open-files", None, endpoint.id)
         problem = open_files_problem(len(self._connections) + len(self._waiting))
         for endpoint in self._waiting:
             self._scrapes.record_started(
                 endpoint
             )  # We cannot ask it, and our own limit must not take it out of service.
-            self._checks.report("open-files", f"Its events and metrics are not read. {problem}", endpoint.address)
+            self._checks.report("open-files", f"Its events and metrics are not read. {problem}", endpoint.id)
 
     def _connect(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
         subscriber = Subscriber(endpoint, progress, self._budget, self._events, self._context, self._metrics)

@@ -41,6 +41,10 @@ class EventPorts:
         reported = self._reported.get(endpoint, ReportedPorts(_DEFAULT_EVENTS_PORT + spec.rank, None))
         events = spec.events_port or _plus_rank(self._settings.kv_events_port, spec.rank) or reported.events
         replay = spec.replay_port or _plus_rank(self._settings.kv_replay_port, spec.rank) or reported.replay
+        if spec.shares_port and endpoint in self._reported:
+            # The ports in its spec are only those of the lowest rank plus an offset.
+            events = reported.events or events
+            replay = reported.replay or replay
         self._release(endpoint)
         if not events:
             return None
@@ -52,9 +56,9 @@ class EventPorts:
             problem = (
                 f"Another endpoint may also publish at {address}. Give each its own port, as in HOST:PORT,events=PORT."
             )
-            self._checks.report("event-ports", problem, endpoint.address)
+            self._checks.report("event-ports", problem, endpoint.id)
             return None
-        self._checks.report("event-ports", None, endpoint.address)
+        self._checks.report("event-ports", None, endpoint.id)
         return EventSource(address, join_address(spec.host, replay) if replay else None)
 
     def remove(self, endpoint: Endpoint) -> None:

@@ -1,7 +1,8 @@
 """Writes what engines report over HTTP to their endpoints, and to the load. It does no I/O."""
 
 import asyncio
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from extproc.engines.gauges import Gauges
 from extproc.load.caches import CacheView
@@ -13,7 +14,7 @@ from extproc.scheduling.cost import LoadedAdapters
 from extproc.scheduling.pool import Pool
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics, RecentRatio
-from extproc.types import Endpoint, EngineError, EngineInfo
+from extproc.types import CacheTraits, Endpoint, EngineError, EngineInfo
 
 _SCRAPES_IN_HIT_RATE = 30
 _SECONDS_UNTIL_FROZEN = 10
@@ -57,6 +58,8 @@ class EngineRecorder:
         self._metrics = metrics
         self._checks = checks
         self._past: dict[Endpoint, _PastScrapes] = {}
+        self.model_traits: Callable[[], CacheTraits] = CacheTraits  # This gives what the settings and the model say.
+        self.on_ranks: Callable[[Endpoint, tuple[int, ...]], None] = lambda _endpoint, _ranks: None
         self._untried: set[Endpoint] = set()
         self.all_tried = asyncio.Event()  # It is set while every engine has either answered or failed to.
         self.all_tried.set()
@@ -85,7 +88,7 @@ class EngineRecorder:
 
     def record_api_key(self, endpoint: Endpoint, refused: bool) -> None:
         problem = "The engine refuses our API key, so its models are unknown. Set --engine-api-key-file."
-        self._checks.report("engine-api-key", problem if refused else None, endpoint.address)
+        self._checks.report("engine-api-key", problem if refused else None, endpoint.id)
 
     def record_failure(self, endpoint: Endpoint, error: EngineError, answers: bool) -> None:
         past = self._past_scrapes(endpoint)
@@ -96,21 +99,23 @@ class EngineRecorder:
             self._outliers.unanswered(endpoint, error.refused)
         if past.failures >= _FAILURES_TO_REPORT:
             problem = f"{error}. {_UNREAD if answers else _UNREACHABLE}"
-            self._checks.report("scrapes", problem, endpoint.address, hint=error.status == 404)
+            self._checks.report("scrapes", problem, endpoint.id, hint=error.status == 404)
+        self._record_traits(endpoint, past.last)
         self._set_asleep(endpoint, False)
         self._tried(endpoint)
 
     def record_gauges(self, endpoint: Endpoint, gauges: Gauges) -> None:
         past = self._past_scrapes(endpoint)
         past.failures = 0
-        self._checks.report("scrapes", None, endpoint.address)
+        self._checks.report("scrapes", None, endpoint.id)
         self._outliers.scraped(endpoint, self._has_progressed(endpoint, gauges, past))
         endpoint.metrics.prefix_caching = gauges.prefix_caching
         endpoint.metrics.max_adapters = gauges.max_adapters
         endpoint.metrics.active_adapters = gauges.active_adapters
         self._adapters.used(endpoint, *gauges.active_adapters)
         if gauges.block_size and gauges.blocks:
-            self._caches.set_size(endpoint, gauges.block_size, gauges.blocks)
+            self._caches.set_size(endpoint, gauges.block_size, gauges.blocks, gauges.cache_tokens)
+        self._record_traits(endpoint, gauges)
         # A sleeping vLLM stays ready, and may not announce that its cache is gone until it wakes.
         self._set_asleep(endpoint, gauges.asleep)
         if gauges.cache_dropped:
@@ -118,6 +123,20 @@ class EngineRecorder:
         self._record_load(endpoint, gauges, past)
         self._record_hits(endpoint, gauges, past)
         past.last = gauges
+        self.on_ranks(endpoint, gauges.ranks)
+
+    def _record_traits(self, endpoint: Endpoint, gauges: Gauges) -> None:
+        # The external hits of a decoder are blocks from its prefiller, and say nothing of a cache.
+        offload_tokens = gauges.offload_tokens or (0 if endpoint.spec.role else gauges.connector_tokens)
+        endpoint.metrics.offloads = bool(offload_tokens)
+        endpoint.metrics.unreported_groups = gauges.unreported_groups
+        traits = replace(
+            self.model_traits(),
+            match_unit=gauges.match_unit,
+            speculates=gauges.speculates,
+            offload_tokens=offload_tokens,
+        )
+        self._caches.set_traits(endpoint, traits)
 
     def _has_progressed(self, endpoint: Endpoint, gauges: Gauges, past: _PastScrapes) -> bool:
         """Whether the engine has done work since the last scrape. A hung one may still count arriving requests."""

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Sized
+from dataclasses import replace
+from functools import partial
 
 from extproc.engines import gauges, info
 from extproc.engines.client import EngineClient
@@ -39,6 +41,7 @@ class Scraper:
         self._idle = False
         self._models_answer = False  # Whether the last call to /v1/models got any answer.
         self._is_loading = False
+        self._reported_ranks: tuple[int, ...] = ()
         self._has_answered = False
 
     @property
@@ -54,6 +57,7 @@ class Scraper:
                 scrapes_until_info -= 1
             elif await self.read_models():
                 ports = await info.read_ports(self._client, self._endpoint)
+                self._reported_ranks = ports.ranks if ports else ()
                 scrapes_until_info = _SCRAPES_BETWEEN_INFO
             self._subscriber.listen(await self._events.choose_source(self._endpoint, ports))
             await self.scrape()
@@ -70,7 +74,11 @@ class Scraper:
             self._last = None
             self._sink.record_failure(self._endpoint, error, error.status is not None or self._models_answer)
             return
-        reading = gauges.parse(page) if len(page) <= _LARGE_PAGE_BYTES else await asyncio.to_thread(gauges.parse, page)
+        spec = self._endpoint.spec
+        parse = partial(gauges.parse, page, spec.rank if spec.shares_port else None)
+        reading = parse() if len(page) <= _LARGE_PAGE_BYTES else await asyncio.to_thread(parse)
+        if not reading.ranks and self._reported_ranks:
+            reading = replace(reading, ranks=self._reported_ranks)  # The engine exports no metrics by rank.
         self._idle = reading == self._last and not reading.running and not reading.waiting and not reading.asleep
         self._last = reading
         if reading.started is not None:

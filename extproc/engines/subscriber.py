@@ -247,7 +247,7 @@ class Subscriber:
         try:
             self._subscription = sockets.Subscription(self._context, source.events, self._wake.set, self._account)
         except zmq.ZMQError as error:
-            log.warning("cannot subscribe to KV events", endpoint=self._endpoint.address, error=str(error))
+            log.warning("cannot subscribe to KV events", endpoint=self._endpoint.id, error=str(error))
             self._source = None  # The scraper names the source again, and we then try again.
 
     def _unsubscribe(self) -> None:

@@ -18,6 +18,9 @@ The modules:
     holders       The pool's table, and how much each way of holding a block saves.
     cache         Everything known about one endpoint's cache: its block table and its history.
     blocks        One endpoint's block table, and how events change it.
+    layout        Learns the engine's cache groups, and says what a hit needs in each. vLLM's rules are here.
+    groups        One endpoint's table for sliding-window, chunked and Mamba groups.
+    hybrids       The lookup for endpoints that have such groups, speculative decoding or offload chunks.
     anchors       Works out a parent block that no event announced, from the prompts in flight.
     history       Blocks that were routed to an endpoint and that no event has reported.
     events        KV events as plain data, the same for every engine.
@@ -26,6 +29,7 @@ The modules:
     snapshot      The form in which one endpoint's cache is stored in Redis.
     table         The numpy hash table that the tables above are built on.
     kernels       The inner loops of those tables.
+    layout_kernels  The inner loops of `layout`, `groups` and `hybrids`.
     compiling     Compiles those loops with numba.
 
 A new engine's event format, or a new event field, belongs in `decoding`. If the field changes what an event means, also

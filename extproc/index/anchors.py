@@ -66,6 +66,22 @@ class Anchors:
         unreported = [states for states in candidates.values() if not self._ends_on_gpu(states)]
         return unreported[0] if len(unreported) == 1 else None
 
+    def parent_state(self, tokens: Tokens, block_size: int, prompts: Sequence[BlockKeys]) -> bytes | None:
+        """The state before these tokens, for a parent that need not be cached itself.
+
+        A partly filled block comes just before a prompt's last token, so that place is tried first.
+        """
+        for prompt in prompts:
+            if prompt.block_size != block_size or len(tokens) != block_size:
+                continue
+            for end in (prompt.reusable, len(prompt.states)):
+                if end >= 2 and not self._ends_on_gpu(prompt.states[:end]):
+                    parent: bytes = prompt.states[end - 2].tobytes()
+                    if self._hasher.extend(parent, tokens, block_size)[0, 0] == prompt.states[end - 1, 0]:
+                        return parent
+        states = self.find(tokens, block_size, prompts)
+        return None if states is None else states[-1].tobytes()
+
     def add(self, keyed_hash: int, ancestors: Words) -> None:
         """Record an anchor, with the block keys of its ancestors."""
         self.drop([keyed_hash])

@@ -22,9 +22,9 @@ stores add one generated block to a parent that was there already, so the states
 beforehand. The loop hands any other store back to Python.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ from numpy.typing import NDArray
 from extproc.index import kernels
 from extproc.index.anchors import Anchors
 from extproc.index.events import RUN, PackedEvents, Tier
-from extproc.index.holders import CPU, GPU, STALE, STORAGE, Holders
+from extproc.index.holders import CPU, GPU, STALE, STORAGE, FlagWriter, Holders
 from extproc.index.kernels import ENTRY, STALE_COLUMN
 from extproc.index.keys import BlockHasher
 from extproc.index.table import Table, distinct
@@ -43,8 +43,27 @@ Rows = NDArray[np.int64]
 
 _OWN_FLAGS = GPU | CPU | STORAGE | STALE
 _MAX_ANCHOR_SEARCHES = 16  # This limits one `apply` call, since each search reads every prompt in flight.
+_STEPS_OF_ONE_REQUEST = 2  # A parent that was stored this few `apply` calls ago may be of the same request.
 _MAX_EXTRA_ROUNDS = 2  # One `apply` call computes the states of single blocks again at most this often.
 _MAX_STEPPED_BLOCK_SIZE = 64  # `BlockHasher.step` calls the cipher for every four tokens, so it suits short blocks.
+
+
+@dataclass(slots=True)
+class Step:
+    """Packed events as arrays, ready for the block table and the group table."""
+
+    events: PackedEvents
+    runs: NDArray[Any]
+    tokens: Tokens
+    keyed_hashes: Words  # Each distinct hash of the events.
+    rows: Rows  # For each hash of the events, its place in `keyed_hashes`.
+    in_flight: Sequence[BlockKeys]  # The prompts on this endpoint that events have not yet confirmed.
+
+    @classmethod
+    def of(cls, events: PackedEvents, hasher: BlockHasher, in_flight: Sequence[BlockKeys]) -> Self:
+        keyed_hashes, rows = distinct(hasher.keyed_hashes(np.frombuffer(events.hashes, np.uint64)))
+        runs = np.frombuffer(events.runs, RUN)
+        return cls(events, runs, np.frombuffer(events.tokens, np.uint32), keyed_hashes, rows, in_flight)
 
 
 @dataclass(slots=True)
@@ -57,21 +76,24 @@ class _WorkingCopy:
     inferred_keys: list[Words]  # The keys of the ancestors of each new anchor.
     in_flight: Sequence[BlockKeys]
     searches_left: int
+    block_size: int
+    unit: int  # The block size of the prompts in flight. If it is smaller, the engine stores partly filled blocks.
 
 
 class BlockTable:
     """Maps one endpoint's keyed engine hashes to ENTRY records, and writes every change through to `Holders`."""
 
-    def __init__(self, slot: int, hasher: BlockHasher, holders: Holders) -> None:
-        self._slot = slot
+    def __init__(self, slot: int, hasher: BlockHasher, holders: Holders, vote_on_drop: Callable[[int], None]) -> None:
         self._hasher = hasher
-        self._holders = holders
+        self._writer = FlagWriter(holders, slot, _OWN_FLAGS)
+        self._vote_on_drop = vote_on_drop
         self._plain_root = hasher.root(None, None)
         self._table = Table(ENTRY)
         self._apply_count = 0
         self.anchors = Anchors(slot, hasher, holders)
         self.on_gpu = 0  # The number of entries that are on the GPU or stale.
         self.orphans = 0  # The number of announced blocks whose keys could not be computed.
+        self.on_evicted: Callable[[Words], None] | None = None  # It gets the keys that events remove from the GPU.
 
     def __len__(self) -> int:
         return len(self._table)
@@ -84,20 +106,21 @@ class BlockTable:
         """Make the table grow so that it wastes little memory once it has `block_count` entries."""
         self._table.expected = block_count
 
-    def apply(
-        self, events: PackedEvents, followed: NDArray[np.bool_], block_size: int, in_flight: Sequence[BlockKeys] = ()
-    ) -> Words:
-        """Apply the `followed` runs in order. The prompts `in_flight` here are searched for unknown parents.
+    def apply(self, step: Step, followed: NDArray[np.bool_], block_size: int, unit: int) -> tuple[Words, Words]:
+        """Apply the `followed` runs in order.
 
-        Returns the keys of the blocks that were stored or inferred on the GPU, even if a later event removed them.
+        Returns the keys of the blocks that were stored or inferred on the GPU, even if a later event removed them, and
+        the state of each of the step's hashes, which is zero if it is unknown.
         """
-        runs = np.frombuffer(events.runs, RUN)
-        tokens = np.frombuffer(events.tokens, np.uint32)
-        keyed_hashes, rows = distinct(self._hasher.keyed_hashes(np.frombuffer(events.hashes, np.uint64)))
+        runs = step.runs
+        tokens = step.tokens
+        keyed_hashes = step.keyed_hashes
+        rows = step.rows
         _, before = self._table.read(keyed_hashes)
         entries = np.frombuffer(bytearray(np.frombuffer(before, np.uint8)), ENTRY)  # `copy` is slow for records.
         stored = np.zeros(len(entries), bool)
-        working = _WorkingCopy(keyed_hashes, entries, stored, [], in_flight, _MAX_ANCHOR_SEARCHES if in_flight else 0)
+        searches = _MAX_ANCHOR_SEARCHES if step.in_flight else 0
+        working = _WorkingCopy(keyed_hashes, entries, stored, [], step.in_flight, searches, block_size, unit)
         self._apply_count += 1
 
         singles, parents, states = self._step_single_blocks(runs, rows, tokens, entries, block_size)
@@ -111,23 +134,24 @@ class BlockTable:
             )
             if index == len(runs):
                 break
-            _, tier, _, blocks, has_parent, size, opaque_from = runs.item(index)
-            if rounds_left and has_parent and blocks == 1 and size == block_size:
+            _, tier, _, blocks, has_parent, _, opaque_from, token_count, _ = runs.item(index)
+            if rounds_left and has_parent and blocks == 1 and token_count == block_size:
                 # Its parent has probably just been stored, and so have those of many later runs.
                 rounds_left -= 1
                 singles, parents, states = self._step_single_blocks(runs, rows, tokens, entries, block_size)
                 continue
-            parent = rows.item(row) if has_parent else events.roots.get(index, (None, None))
+            parent = rows.item(row) if has_parent else step.events.roots.get(index, (None, None))
             row += has_parent
-            run_tokens = tokens[token : token + blocks * size]
+            run_tokens = tokens[token : token + token_count]
             self._store(working, rows[row : row + blocks], parent, run_tokens, tier, opaque_from)
             index += 1
             row += blocks
-            token += blocks * size
+            token += token_count
 
-        self._commit(keyed_hashes, before, entries)
-        stored_keys = keys_of(entries["state"])[stored]
-        return np.concatenate([stored_keys, *working.inferred_keys]) if working.inferred_keys else stored_keys
+        self._commit(keyed_hashes, before, entries, self.on_evicted)
+        states = entries["state"]
+        stored_keys = keys_of(states)[stored]
+        return np.concatenate([stored_keys, *working.inferred_keys]) if working.inferred_keys else stored_keys, states
 
     def items(self) -> tuple[Words, Entries]:
         """Returns every keyed engine hash, and its entry."""
@@ -199,16 +223,25 @@ class BlockTable:
     ) -> None:
         """Apply one store. `parent` is the parent's row, or the adapter and the salt at the start of a prompt."""
         block_size = len(tokens) // len(rows)
+        copies = working.entries["copies"]
+        is_known = False
+        if tier == Tier.GPU and len(rows) > 1 and not isinstance(parent, tuple) and copies.item(parent, Tier.GPU):
+            self._look_for_dropped_block(working.entries, parent, rows)
         if not block_size:
             parent_state = None
         elif isinstance(parent, tuple):
             parent_state = self._plain_root if parent == (None, None) else self._hasher.root(*parent)
+        elif block_size == working.unit < working.block_size and not any(copies[parent].tolist()):
+            # The parent of a partly filled block is usually inside a block too, and so was never announced.
+            # When the whole block is filled, the engine removes the part and stores it again.
+            is_known = bool(working.entries["state"][rows, 0].all())
+            parent_state = None if is_known else self.anchors.parent_state(tokens, block_size, working.in_flight)
         else:
-            if working.searches_left and tier == Tier.GPU and not working.entries["copies"][parent, Tier.GPU]:
+            if working.searches_left and tier == Tier.GPU and not copies.item(parent, Tier.GPU):
                 # Only the blocks that depend on tokens alone can be compared with a prompt.
                 comparable = tokens if opaque_from < 0 else tokens[: opaque_from * block_size]
-                self._search_anchor(working, parent, comparable, block_size)
-            known = any(working.entries["copies"][parent].tolist())
+                self._search_anchor(working, parent, comparable, min(block_size, working.unit))
+            known = any(copies[parent].tolist())
             parent_state = working.entries["state"][parent].tobytes() if known else None
 
         if parent_state:
@@ -219,10 +252,19 @@ class BlockTable:
                 states[opaque_from:] = working.keyed_hashes[rows[opaque_from:], None]
             working.entries["state"][rows] = states
         # Without states, the run can still add a copy of the blocks that are already known. The others are orphans.
-        only_known = int(not parent_state)
+        only_known = int(not parent_state and not is_known)
         self.orphans += kernels.store_rows(
             rows, tier, self._apply_count, only_known, working.entries, working.stored_on_gpu
         )
+
+    def _look_for_dropped_block(self, entries: Entries, parent: int, rows: Rows) -> None:
+        """With EAGLE or MTP, a prompt that hits the cache computes its last cached block again, and stores a copy."""
+        copies = entries["copies"]
+        if copies.item(rows.item(0), Tier.GPU):
+            if not copies.item(rows.item(1), Tier.GPU):
+                self._vote_on_drop(1)
+        elif self._apply_count - entries["age"].item(parent) > _STEPS_OF_ONE_REQUEST:
+            self._vote_on_drop(-1)
 
     def _search_anchor(self, working: _WorkingCopy, row: int, tokens: Tokens, block_size: int) -> None:
         """If a prompt in flight shows which block these tokens follow, store that block in `row` as an anchor."""
@@ -239,13 +281,18 @@ class BlockTable:
     def _overwrite(self, keyed_hashes: Words, entries: Entries) -> None:
         self._commit(keyed_hashes, self._table.read(keyed_hashes)[1], entries)
 
-    def _commit(self, keyed_hashes: Words, before: Entries, after: Entries) -> None:
+    def _commit(
+        self, keyed_hashes: Words, before: Entries, after: Entries, on_evicted: Callable[[Words], None] | None = None
+    ) -> None:
         """Write changed entries back, and update `Holders`, the anchors and `on_gpu`. Every change ends here."""
         keep = np.empty(len(after), bool)
         keys = np.empty(2 * len(after), np.uint64)
         flags = np.empty(2 * len(after), np.uint8)
-        count, growth = kernels.list_changes(before, after, keep, keys, flags)
-        self._holders.assign(keys[:count], self._slot, _OWN_FLAGS, flags[:count])
+        was = np.empty(2 * len(after), np.uint8)
+        count, growth = kernels.list_changes(before, after, keep, keys, was, flags)
+        self._writer.write(keys[:count], was[:count], flags[:count])
+        if on_evicted:
+            on_evicted(keys[:count][was[:count] & ~flags[:count] & GPU != 0])
         self._table.write(keyed_hashes, after, keep)
         self.on_gpu += growth
         if self.anchors.ancestors:

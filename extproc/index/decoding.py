@@ -22,6 +22,8 @@ import msgspec
 import numpy as np
 
 from extproc.index.events import (
+    KINDS,
+    MAX_WINDOW,
     STEP_BLOCKS,
     AllBlocksCleared,
     Batch,
@@ -29,8 +31,11 @@ from extproc.index.events import (
     BlockRemoved,
     BlockStored,
     EventsLost,
+    Kind,
+    lookahead_number,
+    media_mark,
 )
-from extproc.index.packing import DENSE_KINDS, decode_usual, read_hashes, read_tier
+from extproc.index.packing import decode_usual, read_hashes, read_tier
 from extproc.types import Tokens
 
 # A payload of up to this size is quick to decode, whatever it holds.
@@ -38,7 +43,7 @@ SMALL_BYTES = 32 * 2**10
 
 # A batch over any of these limits is treated as lost. Each limit is far above what one engine step produces.
 MAX_BATCH_BYTES = 8 * 2**20
-MAX_BATCH_BLOCKS = 2**17  # This also limits the number of events, since an engine may send one for each block.
+MAX_BATCH_BLOCKS = 2**18  # This also limits the number of events, since an engine may send one for each block.
 MAX_BATCH_RUNS = 2**14  # A run is a sequence of events that can be merged into one.
 
 # Reading a value of the wrong shape raises one of these.
@@ -114,6 +119,8 @@ _STORED_FIELDS = (
 )
 _REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
 _MAX_GROUP = 2**31 - 1
+_MAX_EXTRA_KEYS = 64  # A block with more than this is not matched.
+_MAX_LOOKAHEAD = 64
 
 
 def _read_event(item: Any) -> BlockEvent | AllBlocksCleared | None:
@@ -122,6 +129,9 @@ def _read_event(item: Any) -> BlockEvent | AllBlocksCleared | None:
         values = list(islice(item, len(_STORED_FIELDS)))
         fields = _STORED_FIELDS if values[0] == "BlockStored" else _REMOVED_FIELDS
         item = dict(zip(fields, values, strict=False))
+        if isinstance(named := item.get("lora_name"), dict):
+            # Some releases of SGLang put a map of their own fields in this position.
+            item |= {name: named.get(name) for name in ("cache_salt", "lora_name")}
     match item["type"]:
         case "BlockRemoved":
             hashes = _read_hashes(item["block_hashes"])
@@ -135,18 +145,29 @@ def _read_event(item: Any) -> BlockEvent | AllBlocksCleared | None:
 
 def _read_stored(item: dict[str, Any]) -> BlockStored | None:
     hashes = _read_hashes(item["block_hashes"])
-    if not hashes or item.get("kv_cache_spec_kind") not in DENSE_KINDS:
-        return None
     tokens = _read_tokens(item.get("token_ids") or ())
-    block_size = int(item.get("block_size") or 0)
-    if len(tokens) and len(tokens) != len(hashes) * block_size:
-        if item.get("group_idx") is not None and item.get("kv_cache_spec_kind") is None:
-            return None  # This is a sparse group, from a release that does not name the kind of a group.
+    block_size = _read_size(item.get("block_size"))
+    kind = KINDS.get(item.get("kv_cache_spec_kind"), Kind.UNKNOWN)
+    skips_blocks = len(tokens) and len(tokens) != len(hashes) * block_size
+    if not hashes and (kind.is_dense or not len(tokens)):
+        return None
+    if skips_blocks and kind is Kind.UNNAMED and item.get("group_idx") is not None:
+        kind = Kind.UNKNOWN  # This is a sparse group, from a release that does not name the kind of a group.
+    if skips_blocks and (
+        kind.is_dense or not block_size or len(tokens) % block_size or len(tokens) < len(hashes) * block_size
+    ):
         raise ValueError("the tokens do not fill the blocks")
     parent_hash = item.get("parent_block_hash")
     parent = None if parent_hash is None else _read_hashes([parent_hash])[0]
     tier = read_tier(item.get("medium"))
     event = BlockStored(hashes, parent, tokens, block_size, tier, _read_group(item))
+    event.kind = kind
+    event.window = _read_size(item.get("kv_cache_spec_sliding_window"))
+    for _, following in zip(hashes, item.get("lookahead_token_ids") or (), strict=False):
+        event.lookahead = len(following)
+        if event.lookahead > _MAX_LOOKAHEAD:
+            raise ValueError("the lookahead is too long")
+        event.lookaheads.append(lookahead_number(array("I", following)))
 
     lora_name = item.get("lora_name")
     if lora_name:
@@ -169,22 +190,35 @@ def _read_tokens(token_ids: Any) -> Tokens:
 
 
 def _read_extra_keys(event: BlockStored, extra_keys: Any, has_lora_name: bool) -> None:
-    """Set the event's `salt` and `opaque_from` from vLLM's `extra_keys`, which has one entry for each block.
+    """Take the salt and the media from vLLM's `extra_keys`, which has one entry for each block.
 
     An entry lists what the engine hashed besides tokens. Its items are untagged, so only their order identifies them:
-    first the adapter's name, then anything else (such as image hashes), and last the salt. Only the first block of a
-    prompt has a salt.
+    first the adapter's name, then a hash and an offset for each media item, and last the salt. Only the first block of
+    a prompt has a salt. Anything else makes the blocks from there on opaque.
     """
-    for position, entry in enumerate(extra_keys):
+    size = event.block_size
+    is_whole = len(event.tokens) == len(event.hashes) * size
+    for position, entry in enumerate(islice(extra_keys, len(event.hashes))):
         if not entry:
             continue
-        # Skip the adapter's name. Reading three items is enough, since a longer entry is opaque whatever its salt is.
-        others = list(islice(entry, has_lora_name, 3))
+        others = list(islice(entry, has_lora_name, _MAX_EXTRA_KEYS + 1))
         if others and position == 0 and event.parent is None and isinstance(others[-1], str):
             event.salt = others.pop()
-        if others:
-            event.opaque_from = min(position, len(event.hashes))
-            return
+        for other in others:
+            match other:
+                case [str(item_hash), int(offset)] if len(others) < _MAX_EXTRA_KEYS and offset < size:
+                    # A negative offset is of an item that began in an earlier block.
+                    if offset >= 0 and is_whole:
+                        event.tokens[position * size + offset] = media_mark(item_hash)
+                case _:
+                    event.opaque_from = position
+                    return
+
+
+def _read_size(value: Any) -> int:
+    if not 0 <= (size := int(value or 0)) <= MAX_WINDOW:
+        raise ValueError("a block size or a window is out of range")
+    return size
 
 
 def _read_hashes(values: Any) -> list[int]:
@@ -219,7 +253,8 @@ class _EventMerger:
         if self.runs and _continues(self.runs[-1][0], event):
             merged, later_tokens = self.runs[-1]
             merged.hashes += event.hashes
-            if isinstance(event, BlockStored):
+            if isinstance(event, BlockStored) and isinstance(merged, BlockStored):
+                merged.lookaheads += event.lookaheads
                 later_tokens.append(event.tokens)
         else:
             self.runs.append((event, []))
@@ -228,7 +263,7 @@ class _EventMerger:
         for merged, later_tokens in self.runs:
             if later_tokens and isinstance(merged, BlockStored):
                 merged.tokens = np.concatenate([merged.tokens, *later_tokens])
-            if len(merged.hashes) <= STEP_BLOCKS:
+            if len(merged.hashes) <= STEP_BLOCKS or _skips_blocks(merged):
                 yield merged
             else:
                 for start in range(0, len(merged.hashes), STEP_BLOCKS):
@@ -243,13 +278,19 @@ def _continues(previous: BlockEvent, event: BlockEvent) -> bool:
         return isinstance(previous, BlockRemoved)
     return (
         isinstance(previous, BlockStored)
+        and not _skips_blocks(previous)
+        and not _skips_blocks(event)
+        and len(event.tokens) > 0
+        and len(previous.tokens) > 0
         and event.parent == previous.hashes[-1]
         and event.block_size == previous.block_size
         and event.opaque_from is None
         and previous.opaque_from is None
-        and len(event.tokens) > 0
-        and len(previous.tokens) > 0
     )
+
+
+def _skips_blocks(event: BlockEvent) -> bool:
+    return isinstance(event, BlockStored) and len(event.tokens) > len(event.hashes) * event.block_size
 
 
 def _slice_event(event: BlockEvent, start: int, end: int) -> BlockEvent:
@@ -265,6 +306,7 @@ def _slice_event(event: BlockEvent, start: int, end: int) -> BlockEvent:
         parent=event.hashes[start - 1] if start else event.parent,
         tokens=event.tokens[start * event.block_size : end * event.block_size],
         opaque_from=opaque_from,
+        lookaheads=event.lookaheads[start:end],
     )
 
 

@@ -4,9 +4,10 @@
 would cost more than applying it. So they travel to the index as `PackedEvents`, which holds many in three arrays.
 """
 
+import hashlib
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import groupby
 
@@ -28,19 +29,69 @@ class Tier(IntEnum):
     STORAGE = 2
 
 
+class Kind(IntEnum):
+    """The kind of layer that a cache group serves."""
+
+    UNNAMED = 0  # SGLang and older releases of vLLM do not say, and report only full attention.
+    FULL = 1
+    MLA = 2
+    WINDOW = 3
+    CHUNKED = 4
+    MAMBA = 5
+    UNKNOWN = 6
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether a hit needs every block from the start."""
+        return self <= Kind.MLA
+
+
+KIND_BITS = 3
+MAX_WINDOW = 2**27
+KINDS = {
+    None: Kind.UNNAMED,
+    "full_attention": Kind.FULL,
+    "sink_full_attention": Kind.FULL,
+    "mla_attention": Kind.MLA,
+    "sliding_window": Kind.WINDOW,
+    "sliding_window_mla": Kind.WINDOW,
+    "chunked_local_attention": Kind.CHUNKED,
+    "mamba": Kind.MAMBA,
+}
+LOOKAHEAD_FACTOR = 0x9E3779B97F4A7C15
+
+
+def lookahead_number(tokens: Iterable[int]) -> int:
+    """One nonzero 64-bit number for a block's lookahead tokens."""
+    number = 1
+    for token in tokens:
+        number = (number * LOOKAHEAD_FACTOR + token) % 2**64
+    return number
+
+
+def media_mark(item_hash: str) -> int:
+    """The id that replaces an item's first token before keys are made, so that later keys cover the item."""
+    return int.from_bytes(hashlib.sha256(item_hash.encode(errors="replace")).digest()[:4]) >> 2 | 3 << 30
+
+
 @dataclass(slots=True)
 class BlockStored:
     """The engine has cached consecutive blocks of one prompt."""
 
     hashes: list[int]  # The low 64 bits of the engine's hash of each block.
     parent: int | None  # The hash of the block before the first one, or None at the start of a prompt.
-    tokens: Tokens  # Empty when an offload tier announces blocks by their hashes alone.
+    # A window or Mamba group gives the tokens of blocks that it skips too. An offload tier may give none.
+    tokens: Tokens
     block_size: int
     tier: Tier = Tier.GPU
     group: int = 0  # The KV-cache group. A hybrid model has several.
     adapter: str | None = None  # The name of the LoRA adapter.
     salt: str | None = None  # The request's `cache_salt`. Only an event that starts a prompt needs it.
-    opaque_from: int | None = None  # The index of the first block that depends on more than tokens, such as an image.
+    opaque_from: int | None = None  # The index of the first block that depends on something that we cannot read.
+    kind: Kind = Kind.UNNAMED
+    window: int = 0
+    lookahead: int = 0  # How many tokens after each block its hash also covers.
+    lookaheads: list[int] = field(default_factory=list)  # The `lookahead_number` of each block.
 
 
 @dataclass(slots=True)
@@ -60,8 +111,10 @@ RUN = np.dtype(
         ("group", "i4"),
         ("blocks", "i4"),
         ("has_parent", "i4"),
-        ("block_size", "i4"),  # This is 0 if the run has no tokens.
+        ("block_size", "i4"),
         ("opaque_from", "i4"),  # This is -1 if no block is opaque.
+        ("tokens", "i4"),
+        ("layer", "i4"),  # The `Kind` in the low `KIND_BITS`, and the window above them.
     ]
 )
 _pack_run = struct.Struct(f"{RUN.itemsize // 4}i").pack
@@ -76,6 +129,8 @@ class PackedEvents:
     tokens: bytes  # The tokens of each run (uint32).
     # The adapter and the salt of each run that starts a prompt and has either, by the run's index.
     roots: dict[int, tuple[str | None, str | None]]
+    lookahead: int = 0
+    lookaheads: dict[int, int] = field(default_factory=dict)  # The keys are the blocks' hashes.
 
 
 class AllBlocksCleared:
@@ -123,30 +178,35 @@ def pack(events: Iterable[Event]) -> Iterator[PackedEvents | AllBlocksCleared | 
 
 
 def _pack_one(event: BlockEvent) -> PackedEvents:
-    if not event.hashes:
-        return PackedEvents(b"", b"", b"", {})
     hashes = np.array(event.hashes, np.uint64).tobytes()
+    count = len(event.hashes)
     if isinstance(event, BlockRemoved):
-        return PackedEvents(_pack_run(False, event.tier, event.group, len(event.hashes), False, 0, -1), hashes, b"", {})
-    block_size = event.block_size if len(event.tokens) else 0
+        return PackedEvents(_pack_run(False, event.tier, event.group, count, False, 0, -1, 0, 0), hashes, b"", {})
     opaque_from = -1 if event.opaque_from is None else event.opaque_from
-    run = _pack_run(True, event.tier, event.group, len(event.hashes), event.parent is not None, block_size, opaque_from)
-    if event.parent is not None:
-        return PackedEvents(run, struct.pack("Q", event.parent) + hashes, event.tokens.tobytes(), {})
-    roots = {0: (event.adapter, event.salt)} if event.adapter or event.salt is not None else {}
-    return PackedEvents(run, hashes, event.tokens.tobytes(), roots)
+    has_parent = event.parent is not None
+    layer = event.window << KIND_BITS | event.kind
+    run = _pack_run(
+        True, event.tier, event.group, count, has_parent, event.block_size, opaque_from, len(event.tokens), layer
+    )
+    roots = {0: (event.adapter, event.salt)} if not has_parent and (event.adapter or event.salt is not None) else {}
+    if has_parent:
+        hashes = struct.pack("Q", event.parent) + hashes
+    lookaheads = dict(zip(event.hashes, event.lookaheads, strict=False))
+    return PackedEvents(run, hashes, event.tokens.tobytes(), roots, event.lookahead, lookaheads)
 
 
 def _join(parts: list[PackedEvents]) -> PackedEvents:
     if len(parts) == 1:
         return parts[0]
     roots = {}
+    lookaheads: dict[int, int] = {}
     run_count = 0
     for part in parts:
+        lookaheads |= part.lookaheads
         for index, root in part.roots.items():
             roots[run_count + index] = root
         run_count += len(part.runs) // RUN.itemsize
     runs = b"".join([part.runs for part in parts])
     hashes = b"".join([part.hashes for part in parts])
     tokens = b"".join([part.tokens for part in parts])
-    return PackedEvents(runs, hashes, tokens, roots)
+    return PackedEvents(runs, hashes, tokens, roots, max(part.lookahead for part in parts), lookaheads)

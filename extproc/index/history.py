@@ -15,9 +15,10 @@ _AGE_STEP_SECONDS = 1e-8
 
 
 class History:
-    """Maps block keys to the time of their last use, and keeps the HISTORY flag in `Holders` up to date."""
+    """Maps block keys to the time of their last use, and keeps their flag in `Holders` up to date."""
 
-    def __init__(self, slot: int, holders: Holders) -> None:
+    def __init__(self, slot: int, holders: Holders, flag: int = HISTORY) -> None:
+        self._flag = flag
         self._slot = slot
         self._holders = holders
         self._table = Table(np.float64)
@@ -41,7 +42,7 @@ class History:
         known, known_used_at = self._table.read(keys)
         used_at = np.where(known, np.maximum(used_at, known_used_at), used_at)
         self._table.write(keys, used_at, keep=np.ones(len(keys), bool))
-        self._holders.assign(keys[~known], self._slot, HISTORY, HISTORY)
+        self._holders.assign(keys[~known], self._slot, self._flag, self._flag)
         self._oldest = used_at.min(initial=self._oldest)
 
     def items(self) -> tuple[Words, Floats]:
@@ -54,7 +55,7 @@ class History:
         known, used_at = self._table.read(keys)
         if known.any():
             self._table.write(keys, used_at, keep=np.zeros(len(keys), bool))
-            self._holders.assign(keys[known], self._slot, HISTORY, 0)
+            self._holders.assign(keys[known], self._slot, self._flag, 0)
 
     def trim(self, limit: int) -> None:
         """Keep only the `limit` most recently used keys."""

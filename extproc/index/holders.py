@@ -20,8 +20,9 @@ GPU = 1  # Events report the block on the GPU.
 CPU = 2  # Events report the block offloaded to CPU memory.
 STORAGE = 4  # Events report the block offloaded to any other medium.
 STALE = 8  # The block was on the GPU before events were lost, and may have been evicted since.
-# `History` writes this flag.
+# `History` writes these two flags.
 HISTORY = 16  # A prompt with the block was routed to the endpoint, and no event has reported the block.
+OFFLOADED = 64  # The block left the GPU of an engine whose offload tier publishes no events.
 # `Anchors` writes this flag.
 INFERRED = 32  # The block must be on the GPU, because it is an ancestor of a block that events report there.
 
@@ -31,7 +32,7 @@ _INITIAL_ROWS = 16
 _SLOT_STEP = 16  # Rows are widened by this many slots at a time.
 
 # The share of a block's prefill that each flag is expected to save. An offloaded block must first be copied back.
-_SAVED_SHARE = {RESIDENT: 1.0, STALE: 1.0, HISTORY: 1.0, CPU: 0.8, STORAGE: 0.3}
+_SAVED_SHARE = {RESIDENT: 1.0, STALE: 1.0, HISTORY: 1.0, CPU: 0.8, OFFLOADED: 0.7, STORAGE: 0.3}
 
 
 def _best_saved_share(flags: int) -> float:
@@ -39,7 +40,7 @@ def _best_saved_share(flags: int) -> float:
 
 
 # What one block adds to each of the two results of `Holders.depths`, indexed by its byte of flags.
-_CREDIT = np.array(
+CREDIT = np.array(
     [
         [1.0 if flags & RESIDENT else 0.0 for flags in range(256)],
         [_best_saved_share(flags) for flags in range(256)],
@@ -69,16 +70,23 @@ class Holders:
         counts stale blocks and history, and offloaded blocks at a discount.
         """
         depths = np.zeros((3, width))
-        kernels.sum_depths(self._table.keys, self._table.words, self._rows, _CREDIT, keys, depths)
+        kernels.sum_depths(self._table.keys, self._table.words, self._rows, CREDIT, keys, depths)
         return depths[:2]
+
+    def rows_of(self, keys: Words, width: int) -> tuple[NDArray[np.uint8], NDArray[np.uint32]]:
+        """All rows, with at least `width` slots, and the number of each key's row."""
+        self._widen(width - 1)
+        return self._rows, self._table.read(keys)[1]
 
     def flags(self, keys: Words, slot: int) -> NDArray[np.uint8]:
         """One endpoint's flags for each key."""
         self._widen(slot)
         return np.asarray(self._rows[self._table.read(keys)[1], slot])
 
-    def assign(self, keys: Words, slot: int, mask: int, flags: NDArray[np.uint8] | int) -> None:
-        """Replace the `mask` bits of one endpoint's flags for each key. If a key is repeated, its last value wins."""
+    def assign(self, keys: Words, slot: int, mask: int, flags: NDArray[np.uint8] | int) -> NDArray[np.uint8]:
+        """Replace the `mask` bits of one endpoint's flags for each key, in order. Returns the old bits."""
+        replaced = np.empty(len(keys), np.uint8)
+        rest = replaced
         if isinstance(flags, int):
             flags = np.full(len(keys), flags, np.uint8)
         self._widen(slot)
@@ -97,12 +105,14 @@ class Holders:
                 slot,
                 mask,
                 flags,
+                rest,
             )
             self._table.size += growth
             self._by_digest.size += self._spare_rows - spare_rows
             self._spare_rows = spare_rows
             if done == len(keys):
-                return
+                return replaced
+            rest = rest[done:]
             keys = keys[done:]
             flags = flags[done:]
             self._add_rows()
@@ -119,3 +129,42 @@ class Holders:
         self._row_uses = np.pad(self._row_uses, (0, count))
         self._spare_rows += count * 7 // 8  # Some rows always stay free, so that the search for one is short.
         self._by_digest.reserve(count)
+
+
+class FlagWriter:
+    """Writes one table's flags for one endpoint, and counts the holders of a key that has several.
+
+    Two engine hashes are *twins* if they have one key, because the engine hashed something that our keys leave out.
+    Evicting one must not clear the key. Twins are rare, and show when a write replaces flags that were not its own.
+    """
+
+    def __init__(self, holders: Holders, slot: int, mask: int) -> None:
+        self._holders = holders
+        self._slot = slot
+        self._mask = mask
+        self._counts: dict[int, list[int]] = {}  # For each key with twins, how many entries have each flag.
+
+    def write(self, keys: Words, was: NDArray[np.uint8], flags: NDArray[np.uint8]) -> None:
+        """For each key, one entry's flags change from `was` to `flags`."""
+        replaced = self._holders.assign(keys, self._slot, self._mask, flags)
+        if not self._counts and replaced.tobytes() == was.tobytes():
+            return
+        listed = keys.tolist()
+        twins = (self._counts.keys() & listed) | set(keys[replaced != was].tolist())
+        if not twins:
+            return
+        for key, found, old, new in zip(listed, replaced.tolist(), was.tolist(), flags.tolist(), strict=True):
+            if key in twins:
+                counts = self._counts.get(key) or _bits(found)
+                self._counts[key] = [
+                    count + gain - loss for count, gain, loss in zip(counts, _bits(new), _bits(old), strict=True)
+                ]
+        merged = [sum(1 << bit for bit, count in enumerate(self._counts[key]) if count > 0) for key in twins]
+        self._holders.assign(np.array(list(twins), np.uint64), self._slot, self._mask, np.array(merged, np.uint8))
+        for key in twins:
+            if max(self._counts[key]) <= 1:
+                del self._counts[key]
+
+
+def _bits(flags: int) -> list[int]:
+    return [flags >> bit & 1 for bit in range(8)]

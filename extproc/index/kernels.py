@@ -25,7 +25,6 @@ ENTRY = np.dtype(
 STALE_COLUMN = 3
 _GPU_COLUMN = 0
 _MAX_COPIES = 255
-NO_GROUP = -1
 _LOOK_AHEAD = 12
 
 # A name that starts with Out is of an array that the loop writes to.
@@ -181,6 +180,7 @@ def assign_flags(
     slot: int,
     mask: int,
     flags: Flags,
+    replaced: OutFlags,
 ) -> tuple[int, int, int]:
     """Stops early if it runs out of spare rows. Returns the keys done, the growth of the table, and the spare rows."""
     growth = 0
@@ -189,6 +189,7 @@ def assign_flags(
         position = _find(table, keys[index])
         old = np.int64(numbers[position]) if table[position] != 0 else 0
         old_flags = np.int64(rows[old, slot])
+        replaced[index] = old_flags & mask
         new_flags = old_flags & ~mask | np.int64(flags[index])
         if new_flags == old_flags:
             continue
@@ -258,22 +259,6 @@ def sum_depths(table: Keys, numbers: Values, rows: Rows, credit: Credit, keys: K
 # Section 3: `cache` and `blocks`. `rows` has the place in `entries` of each hash of the runs.
 
 
-@kernel
-def follow_group(runs: Runs, group: int, block_size: int, followed: OutMask) -> tuple[int, int]:
-    """Learn the cache group and the block size from the runs that store tokens on the GPU, and mark its runs."""
-    for index in range(len(runs)):
-        run = runs[index]
-        if run["block_size"] and run["tier"] == _GPU_COLUMN:
-            if group == NO_GROUP:
-                group = run["group"]
-                block_size = run["block_size"]
-            # SGLang announces a partly filled page with a smaller size. No prompt can hit it, so the largest counts.
-            if run["group"] == group:
-                block_size = max(block_size, run["block_size"])
-        followed[index] = group == NO_GROUP or run["group"] == group
-    return group, block_size
-
-
 @helper
 def _flags(entry: Any) -> int:
     """The entry's flags in `Holders`, which are one bit for each column of its copies."""
@@ -305,7 +290,7 @@ def gather_single_blocks(
     for index in range(len(runs)):
         run = runs[index]
         singles[index] = -1
-        if run["has_parent"] and run["blocks"] == 1 and run["block_size"] == block_size and run["opaque_from"] < 0:
+        if run["has_parent"] and run["blocks"] == 1 and run["tokens"] == block_size and run["opaque_from"] < 0:
             parent = entries[rows[row_cursor]]
             if parent["copies"][_GPU_COLUMN]:
                 singles[index] = count
@@ -315,7 +300,7 @@ def gather_single_blocks(
                     single_tokens[count * block_size + offset] = tokens[token_cursor + offset]
                 count += 1
         row_cursor += run["has_parent"] + run["blocks"]
-        token_cursor += run["blocks"] * run["block_size"]
+        token_cursor += run["tokens"]
     return count
 
 
@@ -392,13 +377,15 @@ def apply_runs(
             _store(entries[row], run["tier"], age)
             stored[row] |= run["tier"] == _GPU_COLUMN
         row_cursor += run["has_parent"] + run["blocks"]
-        token_cursor += run["blocks"] * run["block_size"]
+        token_cursor += run["tokens"]
     return len(runs), row_cursor, token_cursor
 
 
 @kernel
-def list_changes(before: Entries, after: Entries, keep: OutMask, keys: OutKeys, flags: OutFlags) -> tuple[int, int]:
-    """List the block keys whose flags change, and mark the entries that are still of use in `keep`.
+def list_changes(
+    before: Entries, after: Entries, keep: OutMask, keys: OutKeys, was: OutFlags, flags: OutFlags
+) -> tuple[int, int]:
+    """List each block key whose flags change, with its old and new flags, and mark the entries to `keep`.
 
     Returns the length of the list, and the change in the number of entries that are on the GPU or stale.
     """
@@ -410,6 +397,7 @@ def list_changes(before: Entries, after: Entries, keep: OutMask, keys: OutKeys, 
         old = before[index]
         if _flags(old) and (not _flags(after[index]) or old["state"][0] != after[index]["state"][0]):
             keys[count] = old["state"][0] | np.uint64(1)
+            was[count] = _flags(old)
             flags[count] = 0
             count += 1
     for index in range(len(before)):
@@ -419,6 +407,7 @@ def list_changes(before: Entries, after: Entries, keep: OutMask, keys: OutKeys, 
         growth += (new_flags & gpu_or_stale != 0) - (old_flags & gpu_or_stale != 0)
         if new_flags and (new_flags != old_flags or before[index]["state"][0] != after[index]["state"][0]):
             keys[count] = after[index]["state"][0] | np.uint64(1)
+            was[count] = old_flags if before[index]["state"][0] == after[index]["state"][0] else 0
             flags[count] = new_flags
             count += 1
     return count, growth

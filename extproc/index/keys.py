@@ -84,6 +84,10 @@ class BlockHasher:
             words = np.frombuffer(self._step_cipher.update((words ^ plaintext).tobytes()), np.uint64)
         return words.reshape(-1, 2)
 
+    def with_lookahead(self, keys: Words, lookaheads: Words) -> Words:
+        """Keys that also cover the tokens after each block. The cipher keeps those tokens out of what is stored."""
+        return self.keyed_hashes(keys ^ lookaheads)
+
     def keyed_hashes(self, engine_hashes: Words) -> Words:
         """Encrypt engine hashes, so that they can be stored. Anyone could check a guessed prompt against a raw one."""
         plaintext = np.zeros((len(engine_hashes), 2), np.uint64)

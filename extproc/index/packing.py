@@ -7,20 +7,30 @@ tokens and their parent. Any other message is left whole to `decoding`, which gi
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 
-from extproc.index.events import RUN, STEP_BLOCKS, Batch, PackedEvents, Tier
+from extproc.index.events import (
+    KIND_BITS,
+    KINDS,
+    MAX_WINDOW,
+    RUN,
+    STEP_BLOCKS,
+    Batch,
+    Kind,
+    PackedEvents,
+    Tier,
+    lookahead_number,
+)
 
 MAX_USUAL_BYTES = 256 * 2**10  # Whatever such a message holds, the typed decoders take a few milliseconds at most.
-# A dense cache group keeps every block of a prompt. Sliding-window and state-space groups are sparse: they skip blocks,
-# so their events say nothing about a whole prefix.
-DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 
 _LOW_64_BITS = 2**64 - 1
 _RUN_FIELDS = len(RUN.names or ())
 _LAST_BLOCKS = (RUN.names or ()).index("blocks") - _RUN_FIELDS  # The place of the last run's number of blocks.
+_LAST_TOKENS = (RUN.names or ()).index("tokens") - _RUN_FIELDS
+_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_WINDOW)]
 _Group = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 # msgspec makes no new string for a literal. Any other medium is rare enough for `decoding`.
 _Medium = Literal["GPU", "CPU", "CPU_PINNED", "DISK", "STORAGE", "EXTERNAL"]
@@ -33,15 +43,19 @@ class _Stored(msgspec.Struct, tag="BlockStored", gc=False):
     block_hashes: tuple[int | bytes, ...]
     parent_block_hash: int | bytes | None = None
     token_ids: list[int] | None = None
-    block_size: int | None = None
+    block_size: _Size | None = None
     lora_id: int | None = None
     medium: _Medium | None = None
     lora_name: str | None = None
     extra_keys: tuple[_OneName | None, ...] | None = None
     group_idx: _Group | None = None
     kv_cache_spec_kind: str | None = None
-    kv_cache_spec_sliding_window: int | None = None
+    kv_cache_spec_sliding_window: _Size | None = None
+
+
+class _StoredMap(_Stored, tag="BlockStored"):
     cache_salt: None = None
+    lookahead_token_ids: list[tuple[int, ...]] | None = None
 
 
 class _Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
@@ -51,7 +65,7 @@ class _Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
 
 
 class _StoredArray(_Stored, tag="BlockStored", array_like=True):
-    pass
+    lookahead_token_ids: ClassVar[None] = None
 
 
 class _RemovedArray(_Removed, tag="BlockRemoved", array_like=True):
@@ -60,7 +74,7 @@ class _RemovedArray(_Removed, tag="BlockRemoved", array_like=True):
 
 class _Maps(msgspec.Struct, array_like=True, gc=False):
     stamp: float
-    events: list[_Stored | _Removed]
+    events: list[_StoredMap | _Removed]
 
 
 class _Arrays(msgspec.Struct, array_like=True, gc=False):
@@ -86,7 +100,7 @@ def decode_usual(*payloads: bytes) -> Batch | None:
     return None
 
 
-def read_hashes(values: list[Any]) -> list[int]:
+def read_hashes(values: Iterable[Any]) -> list[int]:
     """Engines send a hash as bytes, or as a signed or unsigned integer. The index keeps its low 64 bits."""
     return [int.from_bytes(value[-8:]) if isinstance(value, bytes) else value & _LOW_64_BITS for value in values]
 
@@ -97,6 +111,8 @@ def read_tier(medium: str | None) -> Tier:
     return Tier.CPU if medium.upper().startswith("CPU") else Tier.STORAGE
 
 
+_KINDS = {name: int(kind) for name, kind in KINDS.items()}
+_UNKNOWN = int(Kind.UNKNOWN)
 _TIERS = {medium: int(read_tier(medium)) for medium in (None, *get_args(_Medium))}
 
 
@@ -108,6 +124,15 @@ def _events(decoder: msgspec.msgpack.Decoder[Any], payloads: Iterable[bytes], st
         yield message.events
 
 
+def _is_usual_part(event: Any) -> bool:
+    """Whether this is an offload tier that gives no tokens, or a named sparse group that skips blocks."""
+    if not event.token_ids:
+        return bool(event.block_hashes)
+    is_sparse = _KINDS.get(event.kv_cache_spec_kind, _UNKNOWN) > Kind.MLA
+    blocks, rest = divmod(len(event.token_ids), event.block_size or MAX_WINDOW)
+    return is_sparse and not rest and blocks > len(event.block_hashes)
+
+
 def _pack(events: Iterable[Any]) -> PackedEvents | None:
     """Engines send many events of one block each, so an event that continues the last run is merged into it.
 
@@ -117,6 +142,8 @@ def _pack(events: Iterable[Any]) -> PackedEvents | None:
     hashes: list[Any] = []
     tokens = array("I")
     roots: dict[int, tuple[str | None, str | None]] = {}
+    lookahead = 0
+    lookaheads: dict[int, int] = {}
     # These describe the last run.
     medium = None
     group = None
@@ -133,33 +160,57 @@ def _pack(events: Iterable[Any]) -> PackedEvents | None:
                 group = event.group_idx
                 block_size = None
                 removing = True
-                runs += (False, _TIERS[medium], group or 0, len(block_hashes), False, 0, -1)
+                runs += (False, _TIERS[medium], group or 0, len(block_hashes), False, 0, -1, 0, 0)
             hashes += block_hashes
             continue
 
-        if event.kv_cache_spec_kind not in DENSE_KINDS:
-            continue
         block_hashes = event.block_hashes
         token_ids = event.token_ids or []
-        size = (event.block_size or 0) if token_ids else 0
-        if not block_hashes or len(token_ids) != len(block_hashes) * size:
+        size = event.block_size or 0
+        is_whole = len(token_ids) == len(block_hashes) * size > 0
+        if not is_whole and not _is_usual_part(event):
             return None
         # vLLM repeats the adapter's name as each block's extra key. Any other is a salt or a media item.
         if not event.lora_name and (event.lora_id or (event.extra_keys and any(event.extra_keys))):
             return None
+        if event.lookahead_token_ids:
+            lookahead = len(event.lookahead_token_ids[0])
+            lookaheads.update(
+                zip(read_hashes(block_hashes), map(lookahead_number, event.lookahead_token_ids), strict=True)
+            )
         parent = event.parent_block_hash
-        if size == block_size and parent == hashes[-1] and event.medium == medium and event.group_idx == group:
+        if (
+            is_whole
+            and size == block_size
+            and parent == hashes[-1]
+            and event.medium == medium
+            and event.group_idx == group
+        ):
             runs[_LAST_BLOCKS] += len(block_hashes)
+            runs[_LAST_TOKENS] += len(token_ids)
         else:
             medium = event.medium
             group = event.group_idx
-            block_size = size
+            block_size = size if is_whole else None
             removing = False
             if parent is not None:
                 hashes.append(parent)
             elif event.lora_name:
                 roots[len(runs) // _RUN_FIELDS] = (event.lora_name, None)
-            runs += (True, _TIERS[medium], group or 0, len(block_hashes), parent is not None, size, -1)
+            layer = (event.kv_cache_spec_sliding_window or 0) << KIND_BITS | _KINDS.get(
+                event.kv_cache_spec_kind, _UNKNOWN
+            )
+            runs += (
+                True,
+                _TIERS[medium],
+                group or 0,
+                len(block_hashes),
+                parent is not None,
+                size,
+                -1,
+                len(token_ids),
+                layer,
+            )
         hashes += block_hashes
         tokens.fromlist(token_ids)
     if len(hashes) > STEP_BLOCKS:
@@ -169,4 +220,6 @@ def _pack(events: Iterable[Any]) -> PackedEvents | None:
         packed_hashes = array("Q", hashes)
     except (TypeError, OverflowError):
         packed_hashes = array("Q", read_hashes(hashes))
-    return PackedEvents(array("i", runs).tobytes(), packed_hashes.tobytes(), tokens.tobytes(), roots)
+    return PackedEvents(
+        array("i", runs).tobytes(), packed_hashes.tobytes(), tokens.tobytes(), roots, lookahead, lookaheads
+    )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from extproc.index.events import media_mark
 from extproc.index.keys import BlockHasher
 from extproc.types import BlockKeys, Clock, Endpoint, Overlap, Prompt, RequestKeys
 
@@ -15,17 +16,22 @@ BYTES_PER_ENTRY = 100  # An entry takes up to 80 bytes in both tables together, 
 
 
 class Index:
-    """Holds an `EndpointCache` for each endpoint, and the one table of holders that they all keep up to date."""
+    """Holds an `EndpointCache` for each endpoint, and the tables of holders that they all keep up to date."""
 
     def __init__(self, secret: bytes, clock: Clock, max_bytes: int = 2**30) -> None:
         # The tables need numba, which is slow to import and large. Workers import this module and never build an index.
         from extproc.index.cache import EndpointCache
         from extproc.index.holders import Holders
+        from extproc.index.hybrids import HybridLookup
 
         self._hasher = BlockHasher(secret)
         self._unsalted_root = functools.lru_cache(64)(self._hasher.root)
         self._holders = Holders()
-        self._new_cache = functools.partial(EndpointCache, hasher=self._hasher, holders=self._holders, clock=clock)
+        self._group_holders = Holders()
+        self._hybrids = HybridLookup(self._hasher, self._holders, self._group_holders)
+        self._new_cache = functools.partial(
+            EndpointCache, hasher=self._hasher, holders=self._holders, group_holders=self._group_holders, clock=clock
+        )
         self._max_entries = max_bytes // BYTES_PER_ENTRY
         self._caches: dict[Endpoint, EndpointCache] = {}
         self._block_sizes = np.zeros(0, np.intp)  # This is indexed by slot, and a free slot has 0.
@@ -37,7 +43,7 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return self._holders.nbytes + sum(cache.blocks.nbytes + cache.history.nbytes for cache in self._caches.values())
+        return self._holders.nbytes + self._group_holders.nbytes + sum(cache.nbytes for cache in self._caches.values())
 
     def add(self, endpoint: Endpoint) -> None:
         self._caches[endpoint] = self._new_cache(endpoint.slot)
@@ -47,10 +53,13 @@ class Index:
     def remove(self, endpoint: Endpoint) -> None:
         self._caches.pop(endpoint).trim(0)
         self._set_block_size(endpoint, 0)
+        self._hybrids.set_layout(endpoint.slot, None)
 
     def changed(self, endpoint: Endpoint) -> None:
-        """Call this after writing to an endpoint's cache, because the write may have changed its block size."""
-        self._set_block_size(endpoint, self._caches[endpoint].block_size)
+        """Call this after writing to an endpoint's cache, because the write may have changed its layout."""
+        layout = self._caches[endpoint].layout
+        self._set_block_size(endpoint, layout.unit)
+        self._hybrids.set_layout(endpoint.slot, layout)
 
     def has_adapter(self, name: str) -> bool:
         """Whether any endpoint's events have named this LoRA adapter."""
@@ -66,7 +75,12 @@ class Index:
         # Salts are not cached, because clients choose them and they must not stay in memory.
         root_of = self._hasher.root if prompt.salt else self._unsalted_root
         root = root_of(adapter, prompt.salt or None, space)
-        return RequestKeys(root, prompt.sequences, prompt.length, prompt.exact, prompt.reads_cache)
+        sequences = prompt.sequences
+        if prompt.media:
+            sequences = [sequences[0].copy()]
+            for position, item_hash in prompt.media:
+                sequences[0][position] = media_mark(item_hash)
+        return RequestKeys(root, sequences, prompt.length, prompt.exact, prompt.reads_cache)
 
     def block_keys(self, keys: RequestKeys, block_size: int) -> list[BlockKeys]:
         """The keys of each prompt of the request at this block size. They are made once, and kept in `keys`."""
@@ -86,10 +100,15 @@ class Index:
             scale = size if len(self._distinct_sizes) == 1 else size * (self._block_sizes == size)
             for row, blocks in enumerate(self.block_keys(keys, size)):
                 tokens[:, row] += scale * self._holders.depths(blocks.array()[: blocks.reusable], width)
-        return Overlap(tokens[0], tokens[1])
+        overlap = Overlap(tokens[0], tokens[1])
+        if self._hybrids.in_use:
+            self._hybrids.correct(overlap, keys, self.block_keys)
+        return overlap
 
     def resident(self, endpoint: Endpoint, blocks: BlockKeys) -> int:
         """The number of leading blocks that events place on the endpoint's GPU, counting the prompt's last block."""
+        if not self._caches[endpoint].layout.is_plain:
+            return self._hybrids.computed(endpoint.slot, blocks)
         return int(self._holders.depths(blocks.array(), len(self._block_sizes))[0, endpoint.slot])
 
     def maintain(self) -> None:

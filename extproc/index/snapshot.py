@@ -33,6 +33,15 @@ class Position(msgspec.Struct, frozen=True):
         return -1 if self.sequence is None else self.sequence
 
 
+class LearnedLayout(msgspec.Struct):
+    """The arrays of a `LayoutLearner` (int64)."""
+
+    tally: bytes
+    tiers: bytes
+    facts: bytes
+    lookahead: int
+
+
 class Snapshot(msgspec.Struct):
     """One `EndpointCache` at one position. The `bytes` fields are the raw contents of numpy arrays."""
 
@@ -40,9 +49,9 @@ class Snapshot(msgspec.Struct):
     position: Position
     # The Unix time at which the snapshot was taken, so that history continues to age while it is stored.
     taken_at: float
-    # The number of tokens in a block.
+    # The number of tokens in a block of the main group.
     block_size: int
-    # The KV-cache group whose events are followed, or None if no event has shown one yet.
+    # The cache group that is in the block table, or None if no event has shown one.
     group: int | None
     # The chain root of each LoRA adapter that events have named.
     adapters: list[bytes]
@@ -58,9 +67,18 @@ class Snapshot(msgspec.Struct):
     anchors: list[tuple[int, bytes]] = []
     # The keyed digests of the sessions that are pinned to this endpoint. The caller fills these in, not the index.
     sessions: list[int] = []
+    # The first release has none of the fields below, and ignores them.
+    layout: LearnedLayout | None = None
+    # The group table, in the same form as the block table, with `extproc.index.layout_kernels.GROUP_ENTRY` records.
+    group_names: bytes = b""
+    group_entries: bytes = b""
+    # The blocks that are probably in an offload tier that publishes no events, in the same form as the history.
+    offloaded_keys: bytes = b""
+    offloaded_ages: bytes = b""
 
     @property
     def nbytes(self) -> int:
         """About the size that it has in Redis."""
         arrays = [self.names, self.entries, self.history_keys, self.history_ages, *(keys for _, keys in self.anchors)]
+        arrays += [self.group_names, self.group_entries, self.offloaded_keys, self.offloaded_ages]
         return sum(map(len, arrays)) + 8 * len(self.sessions)

@@ -55,12 +55,14 @@ class Tally:
     """The prompt tokens of some requests: all of them, those we expected to be cached, and those the engine found."""
 
     requests: int = 0
+    hits: int = 0  # The requests for which we expected any.
     tokens: float = 0
     expected: float = 0
     found: float = 0
 
     def add(self, tokens: float, expected: float, found: float = 0) -> None:
         self.requests += 1
+        self.hits += expected > 0
         self.tokens += tokens
         self.expected += expected
         self.found += found

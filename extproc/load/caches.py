@@ -9,7 +9,7 @@ from extproc.index.prefix_index import Index
 from extproc.index.snapshot import Snapshot
 from extproc.load.capacity import Capacity
 from extproc.load.tracker import LoadTracker
-from extproc.types import Endpoint, Overlap, RequestKeys
+from extproc.types import CacheTraits, Endpoint, Overlap, RequestKeys
 
 _HISTORY_SLACK_SECONDS = 0.25
 
@@ -25,17 +25,22 @@ class CacheView:
     def overlap(self, keys: RequestKeys) -> Overlap:
         self._tracker.expire(slack=_HISTORY_SLACK_SECONDS)
         overlap = self._index.overlap(keys)
-        self._tracker.add_pending_overlap(keys, overlap.expected)
+        self._tracker.add_pending_overlap(keys, overlap)
         if not keys.reads_cache:
             overlap.cached[:] = 0
             overlap.expected[:] = 0
+            overlap.computed_once = None
         return overlap
 
-    def set_size(self, endpoint: Endpoint, block_size: int, blocks: int) -> None:
-        """Take the cache's block size and number of blocks from the engine's metrics."""
+    def set_size(self, endpoint: Endpoint, block_size: int, blocks: int, tokens: int | None = None) -> None:
+        """Take the cache's size from the engine's metrics. With several groups, a token takes more than one slot."""
         self._index[endpoint].describe(block_size, blocks)
         self._index.changed(endpoint)
-        self._capacity.set_cache_size(endpoint, block_size * blocks)
+        self._capacity.set_cache_size(endpoint, tokens or block_size * blocks)
+
+    def set_traits(self, endpoint: Endpoint, traits: CacheTraits) -> None:
+        self._index[endpoint].set_traits(traits)
+        self._index.changed(endpoint)
 
     def apply(self, endpoint: Endpoint, events: Sequence[Event]) -> None:
         """Apply KV events in order, and count down the prefill of the prompts whose blocks they store."""

@@ -84,8 +84,11 @@ class EndpointLoad:
                 self._reassign_prefix(prompt)
             self.prefilling.remove(prompt)
 
-    def confirm(self, stored: set[int], block_size: int) -> list[InFlightPrompt]:
-        """Advance each prompt over the keys that the engine has just stored. Returns those now wholly confirmed."""
+    def confirm(self, stored: set[int], block_size: int, is_plain: bool) -> list[InFlightPrompt]:
+        """Advance each prompt over the keys that the engine has just stored. Returns those now wholly confirmed.
+
+        Only a plain cache announces every block, and the one that ends a prompt.
+        """
         finished = []
         for prompt in self.unconfirmed:
             blocks = prompt.blocks
@@ -94,11 +97,13 @@ class EndpointLoad:
             step = max(block_size // blocks.block_size, 1)
             while reached + step <= len(blocks.keys) and blocks.keys[reached + step - 1] in stored:
                 reached += step
+            if not is_plain and not stored.isdisjoint(blocks.keys[reached:]):
+                reached = next(end for end in range(len(blocks.keys), 0, -1) if blocks.keys[end - 1] in stored)
             if reached > prompt.confirmed:
                 self.coverage.prompt_confirmed()
                 prompt.confirmed = reached
                 prompt.done = max(prompt.done, reached * blocks.block_size)
-            if prompt.exact and reached + step > len(blocks.keys):
+            if prompt.exact and reached + step > (len(blocks.keys) if is_plain else blocks.reusable):
                 finished.append(prompt)
         if finished:
             gone = set(finished)

@@ -1,6 +1,6 @@
 """Finds prompts in flight that share a prefix with a new prompt, before KV events have announced that prefix."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from extproc.index.prefix_index import Index
@@ -71,14 +71,17 @@ class PendingPrefixes:
         if prompt in self._starts:
             self._count(prompt, self._starts.pop(prompt), -1)
 
-    def shared(self, keys: RequestKeys, row: int) -> Iterator[tuple[Collection[int], int]]:
-        """Yields slots, with how many tokens of the request's prompt `row` will be there. A slot may repeat."""
+    def shared(self, keys: RequestKeys, row: int) -> Iterator[tuple[dict[int, int], int, bool]]:
+        """Yields the prompts that wait on each slot, and how many tokens of the request's prompt `row` they share.
+
+        The third value says that they end there. A slot may repeat.
+        """
         for block_size, node in self._roots.items():
             blocks = self._index.block_keys(keys, block_size)[row]
             while node.end < blocks.reusable and (child := node.children.get(blocks.keys[node.end])):
                 end = child.shared_end(blocks)
                 if child.waiting:
-                    yield child.waiting, min(end, blocks.reusable) * block_size
+                    yield child.waiting, min(end, blocks.reusable) * block_size, end >= child.blocks.reusable
                 if end < child.end:
                     break
                 node = child

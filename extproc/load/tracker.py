@@ -87,12 +87,19 @@ class LoadTracker:
                 self._update_totals(load)
         return self._totals
 
-    def add_pending_overlap(self, keys: RequestKeys, expected: Floats) -> None:
+    def add_pending_overlap(self, keys: RequestKeys, overlap: Overlap) -> None:
         """Raise `expected` to what the prompts in flight will have put in each endpoint's cache."""
         for row in range(min(len(keys.sequences), _MAX_PROMPTS)):
-            by_slot = expected[row]
-            for group, tokens in self._pending.shared(keys, row):
-                slots = np.fromiter(group, np.intp, len(group))
+            by_slot = overlap.expected[row]
+            computed_once = None if overlap.computed_once is None else overlap.computed_once[row]
+            before = None if computed_once is None else computed_once.copy()
+            for waiting, tokens, is_whole in self._pending.shared(keys, row):
+                slots = np.fromiter(waiting, np.intp, len(waiting))
+                if computed_once is not None and before is not None:
+                    computed_once[slots] = np.maximum(computed_once[slots], tokens)
+                    if not is_whole:
+                        # Such an engine can resume where a prompt ended, or where a second one has branched off.
+                        slots = slots[(before[slots] >= tokens) | (np.fromiter(waiting.values(), int) > 1)]
                 by_slot[slots] = np.maximum(by_slot[slots], tokens)
 
     def unshared_tokens(self, endpoint: Endpoint, keys: RequestKeys) -> int:
@@ -170,7 +177,7 @@ class LoadTracker:
         load = self._loads[endpoint]
         load.coverage.blocks_stored(self._clock())
         if load.unconfirmed:
-            for prompt in load.confirm(set(stored.tolist()), block_size):
+            for prompt in load.confirm(set(stored.tolist()), block_size, self._index[endpoint].layout.is_plain):
                 self._stop_waiting(load, prompt)
                 if request := self._prefill_only.get(prompt):
                     self._release_if_prefilled(request)

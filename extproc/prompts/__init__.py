@@ -21,6 +21,7 @@ These modules support them:
     content_format  Decides whether a template takes message content as a string or as a list.
     chunks          Decides where a text can be cut without changing its ids.
     media           Makes placeholder ids for images and audio.
+    expansions      Remembers the tokens and the hash that an engine gave each such item.
     rename          Finds and replaces a body's `model` without parsing the rest.
     errors          The errors of this package, and the limits on one request.
 

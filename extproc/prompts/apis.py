@@ -14,9 +14,10 @@ from typing import Any
 
 import msgspec
 
+from extproc.engine_rules import VLLM, EngineRules
 from extproc.prompts import anthropic, media, responses
 from extproc.prompts.chat import Json
-from extproc.prompts.errors import MAX_JSON_VALUES, invalid, too_large
+from extproc.prompts.errors import MAX_JSON_VALUES, MAX_MEDIA_ITEMS, invalid, too_large
 from extproc.prompts.query import Query
 from extproc.prompts.tokenizer import ChatTokenizer
 
@@ -51,10 +52,12 @@ class Api:
     render_path: str | None  # The vLLM route that tokenizes a body of this API unchanged, if there is one.
     convert: Callable[[Json, ChatTokenizer | None], Query]
 
-    def read(self, body: Json, tokenizer: ChatTokenizer | None) -> Query:
+    def read(self, body: Json, tokenizer: ChatTokenizer | None, rules: EngineRules = VLLM) -> Query:
         """Convert a parsed body. Raises TokenizeError."""
         with well_formed():
-            return self.convert(_coerce_booleans(body), tokenizer)
+            query = self.convert(_coerce_booleans(body), tokenizer)
+        query.rules = rules
+        return query
 
 
 def find_api(path: str) -> Api | None:
@@ -82,6 +85,17 @@ def infer_api(raw: bytes, headers: Mapping[str, str]) -> Api | None:
         if name in names:
             return _APIS[suffix]
     return None
+
+
+def read_features(features: Json) -> dict[str, list[tuple[str, int, int]]]:
+    """For each modality in vLLM's `features`, the hash, offset and length of each item. Call this in `well_formed`."""
+    items = {}
+    for modality, placeholders in (features.get("mm_placeholders") or {}).items():
+        if len(placeholders) > MAX_MEDIA_ITEMS:
+            raise too_large("media items")
+        pairs = zip(features["mm_hashes"][modality], placeholders, strict=True)
+        items[modality] = [(str(mm_hash), int(each["offset"]), int(each.get("length", 1))) for mm_hash, each in pairs]
+    return items
 
 
 def parse(raw: bytes | str) -> Json:
@@ -159,19 +173,22 @@ def _embeddings(body: Json, _: ChatTokenizer | None) -> Query:
 def _vllm_generate(body: Json, _: ChatTokenizer | None) -> Query:
     features = body.get("features") or {}
     media_items = []
-    for modality, placeholders in (features.get("mm_placeholders") or {}).items():
-        for placeholder, mm_hash in zip(placeholders, features["mm_hashes"][modality], strict=True):
-            media_items.append((placeholder["offset"], media.digest(mm_hash)))
     if content_parts := body.get("content_parts"):
         media_items.append((0, media.digest(content_parts)))
     options = {"model": body.get("model"), "cache_salt": body.get("cache_salt")}
-    return Query.of_prompts(options, body["token_ids"], media_items)
+    query = Query.of_prompts(options, body["token_ids"], media_items)
+    query.known_media = [
+        (offset, mm_hash) for items in read_features(features).values() for mm_hash, offset, _ in items
+    ]
+    return query
 
 
 def _sglang_generate(body: Json, _: ChatTokenizer | None) -> Query:
     # The body does not say where in the prompt an item goes. Placing it first means that we predict no false hits.
     media_items = [(0, media.digest(body[key])) for key in ("image_data", "video_data", "audio_data") if body.get(key)]
-    options = {"model": body.get("lora_path"), "cache_salt": body.get("cache_salt") or body.get("extra_key")}
+    options = {name: body.get(name) for name in ("lora_path", "cache_salt", "extra_key")} | {
+        "model": body.get("lora_path")
+    }
     # A batch may give one value for each prompt. We use the first for all of them.
     options = {key: value[0] if isinstance(value, list) else value for key, value in options.items()}
     return Query.of_prompts(options, body.get("input_ids") or body["text"], media_items)

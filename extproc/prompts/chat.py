@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from extproc.engine_rules import EngineRules
 from extproc.prompts import media
 from extproc.prompts.errors import invalid
 from extproc.prompts.template import ChatTemplate
@@ -37,12 +38,22 @@ class UnvalidatedMessage(Json):
     """
 
 
-def render(body: Json, template: ChatTemplate, defaults: Mapping[str, Any]) -> str:
-    """The prompt of a chat request. `defaults` are template variables that the request may override."""
-    messages = [_message(message, template.wants_parts) for message in body["messages"]]
+def render(body: Json, template: ChatTemplate, defaults: Mapping[str, Any], rules: EngineRules, as_engine: bool) -> str:
+    """The prompt of a chat request. `defaults` are template variables that the request may override.
+
+    A media item becomes text that names it. With `as_engine`, a template that takes content parts gets the item as a
+    part instead, and prints the model's own placeholder.
+    """
+    messages = [_message(message, template.wants_parts, as_engine) for message in body["messages"]]
     if not template.knows_developer_role and any(message["role"] == "developer" for message in messages):
         messages = _developer_as_system(messages)
-    variables = {"tools": None, "documents": None, **defaults, **_variables(body), "messages": messages}
+    variables = {
+        "tools": None,
+        "documents": None,
+        **defaults,
+        **_variables(body, rules.tools(body)),
+        "messages": messages,
+    }
     if not variables.pop("continue_final_message"):
         return template.render(variables)
     if variables["add_generation_prompt"]:
@@ -55,22 +66,23 @@ def for_tokenize_route(body: Json) -> Json:
 
     That route ignores fields such as `documents` and `reasoning_effort`, so they are sent as template variables.
     """
-    variables = _variables(body)
-    variables.pop("tools", None)
+    variables = _variables(body, None)
     messages = []
     for message in body["messages"]:
         if message.get("reasoning_content"):
             message = {"reasoning": message["reasoning_content"]} | message
         messages.append(message)
     request = {"messages": messages, "chat_template_kwargs": variables}
-    for flag in ("add_generation_prompt", "continue_final_message"):
-        request[flag] = variables.pop(flag)
+    # SGLang refuses these for some models even at their defaults, so those are left out.
+    for flag, default in (("add_generation_prompt", True), ("continue_final_message", False)):
+        if (value := variables.pop(flag)) != default:
+            request[flag] = value
     if body.get("tools"):
-        request["tools"] = body["tools"]
+        request |= {name: body[name] for name in ("tools", "tool_choice") if name in body}
     return request
 
 
-def _variables(body: Json) -> Json:
+def _variables(body: Json, tools: list[Json] | None) -> Json:
     """The template variables that a request sets, apart from its messages."""
     kwargs = body.get("chat_template_kwargs") or {}
     effort = body.get("reasoning_effort")
@@ -83,9 +95,7 @@ def _variables(body: Json) -> Json:
     if effort is not None and "enable_thinking" not in kwargs:
         fields["enable_thinking"] = effort != "none"
 
-    variables: Json = {}
-    if body.get("tools") is not None:
-        variables["tools"] = [_tool(tool) for tool in body["tools"]]
+    variables: Json = {} if tools is None else {"tools": tools}
     # Later values override earlier ones, except that vLLM treats None and "auto" as not set.
     for name, value in (*kwargs.items(), *fields.items()):
         if value not in (None, "auto"):
@@ -93,26 +103,12 @@ def _variables(body: Json) -> Json:
     return variables
 
 
-def _tool(tool: Json) -> Json:
-    """A tool as validation leaves it: only the known keys, in a fixed order."""
-    given = tool["function"]
-    function = {"name": given["name"], "description": given.get("description"), "parameters": given.get("parameters")}
-    for key in ("strict", "defer_loading"):
-        if given.get(key) is not None:
-            function[key] = given[key]
-    validated = {"type": "function", "function": function}
-    if tool.get("defer_loading") is not None:
-        validated["defer_loading"] = tool["defer_loading"]
-        function.setdefault("defer_loading", tool["defer_loading"])
-    return validated
-
-
-def _message(given: Json, as_parts: bool) -> Json:
+def _message(given: Json, as_parts: bool, as_engine: bool) -> Json:
     """A message as the template sees it. Most are only a role and a string, so that case does the least work."""
     role = given["role"]
     content = given.get("content")
     if as_parts or not isinstance(content, str) or content.startswith(BILLING_HEADER):
-        content = _content(role, content, as_parts)
+        content = _content(role, content, as_parts, as_engine and as_parts)
     message = {"role": role, "content": content}
     if len(given) == 2 and "content" in given and role != "developer":
         return message
@@ -138,12 +134,12 @@ def _message(given: Json, as_parts: bool) -> Json:
     return message
 
 
-def _content(role: str, content: Any, as_parts: bool) -> str | list[Json]:
+def _content(role: str, content: Any, as_parts: bool, media_as_parts: bool) -> str | list[Json]:
     """A message's content in the format that the template takes: a list of content parts, or one string."""
     given = [content] if isinstance(content, str) else content or []
     if not isinstance(given, list):
         raise invalid("a message's content is neither text nor a list")
-    parts = [part for each in given if (part := _content_part(each, role))]
+    parts = [part for each in given if (part := _content_part(each, role, media_as_parts))]
     if not as_parts:
         # When vLLM joins content parts into a string, it puts the media placeholders first.
         parts.sort(key=lambda part: not part.get("text", "").startswith(media.MARKER))
@@ -154,14 +150,16 @@ def _content(role: str, content: Any, as_parts: bool) -> str | list[Json]:
     return parts
 
 
-def _content_part(given: str | Json, role: str) -> Json | None:
-    """A content part as text or as a tool reference, or None if vLLM drops it."""
+def _content_part(given: str | Json, role: str, media_as_parts: bool) -> Json | None:
+    """A content part as text, a tool reference or a media item, or None if vLLM drops it."""
     part: Json = {"type": "text", "text": given} if isinstance(given, str) else given
     kind = part.get("type")
     if kind == "tool_reference":
         return {"type": kind, "name": part["name"]}
     if media.is_media(part):
-        return {"type": "text", "text": media.placeholder_text(part)}
+        return (
+            {"type": media.modality(part)} if media_as_parts else {"type": "text", "text": media.placeholder_text(part)}
+        )
     text = part.get(_TEXT_FIELDS[part["type"]])
     if text is None:
         return None

@@ -1,8 +1,9 @@
 """Placeholders for images, audio and other items whose tokens only the engine can work out.
 
-In the prompt, each item is replaced by placeholder ids that are derived from its digest and lie above any vocabulary.
-Blocks before the first item therefore match KV events exactly, and no event matches from there on. Equal items get
-equal placeholders, so routing history still sends a repeated image to the endpoint that has seen it.
+They are for when the engine's render route has not told us those (see `expansions`). In the prompt, each item is
+replaced by placeholder ids that are derived from its digest and lie above any vocabulary. Blocks before the first item
+therefore match KV events exactly, and no event matches from there on. Equal items get equal placeholders, so routing
+history still sends a repeated image to the endpoint that has seen it.
 """
 
 import hashlib
@@ -26,6 +27,12 @@ _IGNORED_FIELDS = ("cache_control",)
 
 def is_media(content_part: Any) -> bool:
     return isinstance(content_part, dict) and content_part.get("type") not in _TEXT_TYPES
+
+
+def modality(content_part: dict[str, Any]) -> str:
+    """The engine's name for the kind of an item, such as "image" for a part of the type "image_url"."""
+    kind = str(content_part.get("type") or next(iter(content_part), ""))
+    return next((name for name in ("image", "audio", "video") if name in kind), kind)
 
 
 def digest(item: Any) -> str:

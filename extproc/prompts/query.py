@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from extproc.engine_rules import VLLM, EngineRules
 from extproc.prompts import media
 from extproc.prompts.chat import Json
 from extproc.prompts.encoder import Encoder, collect_within_limit
@@ -40,6 +41,8 @@ class Query:
     texts: Sequence[str] = ()
     ids: Sequence[Tokens] = ()
     media_items: Sequence[tuple[int, str]] = ()  # The token position and digest of each item that is not in a message.
+    known_media: Sequence[tuple[int, str]] = ()  # The same with the engine's hash, where the request gives it.
+    rules: EngineRules = VLLM
 
     @classmethod
     def of_prompts(cls, options: Json, given: Any, media_items: Sequence[tuple[int, str]] = ()) -> Self:
@@ -81,25 +84,51 @@ class Query:
 
     def has_media(self) -> bool:
         """Raises TokenizeError if there are too many items."""
-        count = 0
+        return bool(self.media_items or self.media_parts())
+
+    def media_parts(self) -> list[Json]:
+        """The content parts of a chat that are media items. Raises TokenizeError if there are too many."""
+        parts: list[Json] = []
         if self.is_chat:
             for message in self.options["messages"]:
                 content = message.get("content")
                 if isinstance(content, list):
-                    count += sum(map(media.is_media, content))
-        if count > MAX_MEDIA_ITEMS:
+                    parts += filter(media.is_media, content)
+        if len(parts) > MAX_MEDIA_ITEMS:
             raise too_large("media items")
-        return bool(self.media_items or count)
+        return parts
+
+    def media_keys(self) -> list[str]:
+        """For each of `media_parts`, a digest of it and of the options that change its tokens or who may share it."""
+        options = [self.options.get(name) for name in ("model", "cache_salt", "mm_processor_kwargs", "media_io_kwargs")]
+        return [media.digest([media.digest(part), options]) for part in self.media_parts()]
+
+    def unexpanded(self, tokenizer: ChatTokenizer) -> Tokens:
+        """The ids of a chat with one placeholder token for each media item, as the engine has them at first."""
+        text = tokenizer.chat_text(self.options, self.rules, as_engine=True)
+        salt = self.options.get("cache_salt")
+        encoder = tokenizer.encoder
+        # A template that takes plain text leaves our markers there, because only the engine knows its placeholder.
+        placeholder = np.array([media.FIRST_PLACEHOLDER_ID], np.uint32)
+        pieces = (
+            placeholder if n % 2 else encoder.encode(piece, salt) for n, piece in enumerate(text.split(media.MARKER))
+        )
+        ids = collect_within_limit(pieces)
+        return np.concatenate(
+            [encoder.special_before, *ids, encoder.special_after] if self.options.get("add_special_tokens") else ids
+        )
 
     def given(self, context: int | None) -> Prompt:
         """Use the token ids that the request itself gives."""
         sequences = [self._insert_media(self._truncate(ids, context)) for ids in self.ids]
-        return self.prompt("given", sequences, exact=not self.media_items)
+        prompt = self.prompt("given", sequences, exact=not self.media_items)
+        prompt.media = [(position, name) for position, name in self.known_media if 0 <= position < len(sequences[0])]
+        return prompt
 
     def tokenized(self, tokenizer: ChatTokenizer, context: int | None) -> Prompt:
         """Tokenize the texts, or the rendered chat, in this process."""
         has_media = self.has_media()
-        texts = self.texts or [tokenizer.chat_text(self.options)]
+        texts = self.texts or [tokenizer.chat_text(self.options, self.rules)]
         sequences = collect_within_limit(self._encode(tokenizer.encoder, text, has_media, context) for text in texts)
         return self.prompt("local", sequences, exact=not has_media)
 
@@ -130,7 +159,11 @@ class Query:
             max_output = 0
         model = options.get("model")
         salt = options.get("cache_salt") or None
-        return Prompt(source, sequences, length, model, salt, reads_cache, exact, max_output)
+        prompt = Prompt(source, sequences, length, model, salt, reads_cache, exact, max_output)
+        if "lora_path" in options or "extra_key" in options:
+            prompt.lora_path = _short_text(options.get("lora_path"))
+            prompt.extra_key = _short_text(options.get("extra_key"))
+        return prompt
 
     def _encode(self, encoder: Encoder, text: str, has_media: bool, context: int | None) -> Tokens:
         """The final ids of one prompt, with special tokens, truncation and media placeholders."""
@@ -199,6 +232,12 @@ class Query:
             lines.extend(map(_transcript_line, parts))
             lines.append(json.dumps(message.get("tool_calls")))
         return "\n".join(lines)
+
+
+def _short_text(value: Any) -> str | None:
+    """A batch may give one value for each prompt. We use the first for all of them."""
+    text = value[0] if isinstance(value, list) and value else value
+    return text[:MAX_NAME_CHARACTERS] or None if isinstance(text, str) else None
 
 
 def _transcript_line(content_part: str | Json) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, Self
 
+from extproc.engine_rules import VLLM, EngineRules
 from extproc.prompts import chat
 from extproc.prompts.effective import ModelFiles, effective_spec, spec_as_written
 from extproc.prompts.encoder import Encoder
@@ -26,6 +27,10 @@ class ChatTokenizer:
     ) -> None:
         """`template_kwargs` are default template variables, and `now` is the clock for templates that print dates."""
         self.name = files.name
+        self.model_type = str(files.config.get("model_type", ""))
+        text_config = files.config.get("text_config")
+        chunk_size = (text_config if isinstance(text_config, dict) else files.config).get("attention_chunk_size")
+        self.attention_chunk_size = chunk_size if isinstance(chunk_size, int) and chunk_size > 0 else None
         spec = effective_spec(files)
         self.encoder = Encoder(spec)
         self.differs_from_file = any(
@@ -46,15 +51,15 @@ class ChatTokenizer:
         other.differs_from_file = False
         return other
 
-    def chat_text(self, body: chat.Json) -> str:
-        """The prompt of a chat request. Raises TokenizeError."""
+    def chat_text(self, body: chat.Json, rules: EngineRules = VLLM, as_engine: bool = False) -> str:
+        """The prompt of a chat request. `chat.render` explains `as_engine`. Raises TokenizeError."""
         preferred = "tool_use" if body.get("tools") is not None else "processor"
         template = self._templates.get(preferred) or self._templates.get("default")
         if template is None:
             raise TokenizeError("no-template", f"{self.name} has no chat template")
         if body.get("chat_template") is not None:
             raise TokenizeError("request-template", "a template sent by a client is never run")
-        return chat.render(body, template, self._default_variables)
+        return chat.render(body, template, self._default_variables, rules, as_engine)
 
     def _find_lowest_effort(self) -> str:
         """The `reasoning_effort` that disables thinking: "none" if the template treats it specially, or else "low"."""

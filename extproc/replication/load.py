@@ -145,4 +145,4 @@ def _routed(request: InFlightRequest) -> RequestRouted:
         blocks = prompt.blocks
         done = float(prompt.done)
         prompts.append(SharedPrompt(blocks.states.tobytes(), blocks.block_size, blocks.tokens, prompt.exact, done))
-    return RequestRouted(request.id, request.endpoint.address, request.endpoint.spec.uid, prompts, request.session)
+    return RequestRouted(request.id, request.endpoint.id, request.endpoint.spec.uid, prompts, request.session)

@@ -18,7 +18,7 @@ class SharedPrompt(msgspec.Struct):
 
 class RequestRouted(msgspec.Struct):
     id: int
-    endpoint: str  # The endpoint's address.
+    endpoint: str  # The endpoint's address, followed by its rank if it is a further one behind that port.
     uid: str  # Its pod's UID, which tells it from a later pod at the same address.
     parts: list[SharedPrompt]
     session: int | None = None

@@ -169,14 +169,14 @@ class SnapshotSync:
         if not self._channel.listeners:
             return None
         confirmed = asyncio.Event()
-        self._confirmations[endpoint.address] = confirmed
-        self._channel.ask_for_snapshot(endpoint.address)
+        self._confirmations[endpoint.id] = confirmed
+        self._channel.ask_for_snapshot(endpoint.id)
         try:
             await asyncio.wait_for(confirmed.wait(), _ANSWER_SECONDS)
         except TimeoutError:
             return None
         finally:
-            self._confirmations.pop(endpoint.address, None)
+            self._confirmations.pop(endpoint.id, None)
         return await self.load(endpoint)
 
     def restore(self, endpoint: Endpoint, snapshot: Snapshot) -> None:
@@ -218,7 +218,7 @@ class SnapshotSync:
                 if not self._position(endpoint):
                     busy.append(endpoint)
                 elif await self._sync(endpoint, head, urgent=True):
-                    self._channel.confirm_snapshot(endpoint.address)
+                    self._channel.confirm_snapshot(endpoint.id)
         return busy
 
     async def _round(self) -> bool:

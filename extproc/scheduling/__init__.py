@@ -3,6 +3,7 @@
 - `pool`: the endpoints, and the models that they serve.
 - `request`: a tokenized request, and the choice that is made for it.
 - `policies`: priorities, tenants and model rewrites.
+- `targets`: reads a request's model name by the engines' rules.
 - `filters`: which endpoints may take a request. Add a new filter there.
 - `cost`: scores the candidates. Add a new cost term there.
 - `sessions`: keeps a session on one endpoint.

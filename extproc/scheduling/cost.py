@@ -1,6 +1,7 @@
 """Scores each candidate endpoint with one cost, in tokens, and chooses the cheapest.
 
-    (queued + uncached + attention + overflow + recompute_penalty + decode + spread_penalty + adapter) * load_factor
+    (queued + uncached + attention + overflow + recompute_penalty + decode + spread_penalty + adapter + second_prefill)
+        * load_factor
 
 The first four terms estimate the wait for the first token. The others estimate what the request does to other
 requests. `Scorer._costs` explains each term where it is computed, and docs/architecture.md has the same in a table.
@@ -23,6 +24,7 @@ _USABLE_CACHE = 0.9  # Running requests that hold more than this share evict the
 _OVERFLOW_PER_REQUEST = 0.1
 _DECODE_STEPS = 256  # This is fixed, because an estimate for each endpoint is noisy and would move prefixes needlessly.
 _SPREAD_SHARE = 1 / 32
+_BRANCHING_SHARE = 0.5
 _MAX_PREFIXES = 4096
 _ADAPTER_LOAD_TOKENS = 1024  # Loading an adapter takes about as long as prefilling this much.
 _ADAPTER_WAIT_TOKENS = 16_384  # With every LoRA slot in use, a request waits until another adapter's requests all end.
@@ -137,10 +139,18 @@ class Scorer:
         if request.adapter:
             adapter[:] = [self._adapters.cost(self._pool[slot], request.adapter) for slot in slots.tolist()]
 
+        # An engine with windows or Mamba layers computes a shared prefix twice before it hits. So where it has not done
+        # so once, a later request pays again, unless that one continues this prompt. The share stands for that chance.
+        second_prefill = np.zeros(len(slots))
+        if overlap.computed_once is not None and len(overlap.computed_once):
+            once = overlap.computed_once.sum(axis=0)[slots]
+            second_prefill = _BRANCHING_SHARE * np.maximum(once[once < np.inf].max(initial=0) - once, 0)
+
         # Every step of an engine slows down with the number of its requests and with the tokens that they hold.
         load_factor = np.sqrt((requests + 1) * (load.tokens[slots] + length))
 
         tokens = queued + uncached + attention + overflow + recompute_penalty + decode + spread_penalty + adapter
+        tokens += second_prefill
         return Costs(
             slots=slots,
             prefix=prefix,
@@ -152,6 +162,7 @@ class Scorer:
             decode=decode,
             spread_penalty=spread_penalty,
             adapter=adapter,
+            second_prefill=second_prefill,
             load_factor=load_factor,
             total=tokens * load_factor,
         )

@@ -9,9 +9,11 @@ to prefill endpoints too. If a filter keeps an array in `_rebuild`, whoever chan
 import numpy as np
 from numpy.typing import NDArray
 
+from extproc.engine_rules import rules_for
 from extproc.load.outliers import OutlierDetector
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import TokenizedRequest
+from extproc.scheduling.targets import ANY_NAME
 from extproc.types import Endpoint, Prompt, Slots
 
 RuledOut = dict[int, str]  # For /explain: the reason why each slot is not a candidate.
@@ -35,22 +37,23 @@ class Filters:
         slots = _keep(slots, self._pool.within(request.http.subset), "not in the subset hint", ruled_out)
         if not self._all_decode:
             slots = _keep(slots, slots[self._decodes[slots]], "its role is not to decode", ruled_out)
-        return self._apply_preferences(slots, request.prompt, ruled_out)
+        return self._apply_preferences(slots, request, ruled_out)
 
     def prefillers(self, request: TokenizedRequest, decoder: Endpoint) -> Slots:
         """The slots that may compute the prompt for this decoder. Call `destinations` first."""
         # Every preference is a requirement here, because the decoder can prefill for itself.
         prompt = request.prompt
-        allowed = self._prefills & (self._context > _longest(prompt)) & self._serving.get(prompt.model, True)
+        allowed = self._prefills & (self._context > _longest(prompt)) & self._serving.get(request.served_name, True)
         allowed[self._outliers.barred() + self._asleep] = False
         failed = self._outliers.failed_prefiller(decoder)
         if failed and failed in self._pool:
             allowed[failed.slot] = False
         return np.flatnonzero(allowed)
 
-    def _apply_preferences(self, slots: Slots, prompt: Prompt, ruled_out: RuledOut | None) -> Slots:
-        if prompt.model in self._serving:
-            serving = slots[self._serving[prompt.model][slots]]
+    def _apply_preferences(self, slots: Slots, request: TokenizedRequest, ruled_out: RuledOut | None) -> Slots:
+        prompt = request.prompt
+        if request.served_name in self._serving:
+            serving = slots[self._serving[request.served_name][slots]]
             slots = _prefer(slots, serving, "it does not serve this model", ruled_out)
         # The context should hold the prompt and one more token, and if possible all the output that is asked for.
         longest = _longest(prompt)
@@ -79,7 +82,7 @@ class Filters:
             self._decodes[endpoint.slot] = role not in _ROLES_THAT_DO_NOT_DECODE
             self._prefills[endpoint.slot] = "prefill" in role or role == "both"
             self._context[endpoint.slot] = endpoint.info.context or np.inf
-            for name in endpoint.info.names:
+            for name in (*endpoint.info.names, *[ANY_NAME] * rules_for(endpoint.info.engine).serves_any_name):
                 serving.setdefault(name, np.zeros(width, bool))[endpoint.slot] = True
         # An engine whose models are unknown may serve any of them.
         unknown = [endpoint.slot for endpoint in pool if not endpoint.info.models]

@@ -1,11 +1,13 @@
 """The endpoints of the pool, and the models that they serve."""
 
 import ipaddress
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 import numpy as np
 
+from extproc.engine_rules import rules_for
 from extproc.types import Clock, Endpoint, EndpointSpec, Slots, join_address
 
 
@@ -23,10 +25,14 @@ class Pool:
         self._slots: Slots = np.zeros(0, np.intp)
         self.on_join: list[Callable[[Endpoint], None]] = []
         self.on_leave: list[Callable[[Endpoint], None]] = []
+        self.on_refresh: list[Callable[[Pool], None]] = []
         self.changed_at = clock()  # When an endpoint last joined or left.
         self.revision = 0  # It rises with every `refresh`.
         self.base_models: frozenset[str] = frozenset()  # Every name under which an engine serves its base model.
         self.adapters: frozenset[str] = frozenset()
+        self.engines: frozenset[str] = frozenset()  # The names of the rules that the engines follow.
+        self.strict_names: frozenset[str] = frozenset()  # What is listed by the engines that refuse any other name.
+        self.rules = rules_for("")  # Those that most engines follow, which decide how chats are tokenized.
         self.max_context: int | None = None
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -42,6 +48,7 @@ class Pool:
         return self._by_slot[slot]
 
     def find(self, address: str) -> Endpoint | None:
+        """Takes an endpoint's `id`. The address of several ranks gives the lowest."""
         return self._by_address.get(address) or self._by_address.get(_canonical(address))
 
     def within(self, subset: frozenset[str] | None) -> Slots:
@@ -62,7 +69,7 @@ class Pool:
             return
         self._by_spec.update((endpoint.spec, endpoint) for endpoint in joined)
         self._by_slot = {endpoint.slot: endpoint for endpoint in self}
-        self._by_address = {endpoint.address: endpoint for endpoint in self}
+        self._by_address = {endpoint.id: endpoint for endpoint in self}
         self._slots = np.array(sorted(self._by_slot), np.intp)
         self.changed_at = self._clock()
         self.refresh()
@@ -78,8 +85,15 @@ class Pool:
         """Call this when an endpoint's `info` has changed, or when it has fallen asleep or woken."""
         self.base_models = frozenset().union(*(endpoint.info.models for endpoint in self))
         self.adapters = frozenset().union(*(endpoint.info.adapters for endpoint in self))
+        kinds = Counter(rules_for(endpoint.info.engine) for endpoint in self if endpoint.info.models)
+        self.engines = frozenset(rules.name for rules in kinds)
+        self.rules = max(kinds, key=kinds.__getitem__, default=self.rules)
+        strict = (endpoint for endpoint in self if not rules_for(endpoint.info.engine).serves_any_name)
+        self.strict_names = frozenset().union(*(endpoint.info.names for endpoint in strict))
         self.max_context = max((endpoint.info.context or 0 for endpoint in self), default=0) or None
         self.revision += 1
+        for notify in self.on_refresh:
+            notify(self)
 
 
 def _canonical(name: str) -> str:

@@ -14,6 +14,7 @@ class TokenizedRequest:
     prompt: Prompt
     keys: RequestKeys
     adapter: str | None = None
+    served_name: str | None = None  # The model or adapter that an endpoint must serve.
     session: int | None = None  # A keyed digest of the session header.
     priority: int = 0
     tenant: str = ""
@@ -53,6 +54,7 @@ class Costs:
     decode: Floats
     spread_penalty: Floats
     adapter: Floats
+    second_prefill: Floats
     load_factor: Floats
     total: Floats
 

@@ -206,8 +206,11 @@ class Reservations:
         if request is None or address == route.addresses[0]:
             return True
         served = self._pool.find(address)
-        if served is reserved.destination.endpoint:
+        named = reserved.destination.endpoint
+        if served and served.address == named.address:
             return True
+        if served and named.header_rank is not None:
+            served = self._pool.find(f"{served.address}/{named.header_rank}") or served
         is_fallback = (served.address if served else address) in route.addresses + route.retries
         # If the gateway went on to one of our fallbacks, it could not reach the endpoint that we named.
         self._stop_watching(reserved, Ending.ERROR if is_fallback else None)

@@ -1,9 +1,11 @@
 """Turns a choice into what the gateway is told: the destination, its fallbacks, and headers for the engine."""
 
+from itertools import islice
+
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice
 from extproc.settings import Settings
-from extproc.types import OWN_PROXY_HEADER, RETRY_HEADERS, TLS_NAME_HEADER, Endpoint, Route
+from extproc.types import OWN_PROXY_HEADER, RANK_HEADER, RETRY_HEADERS, TLS_NAME_HEADER, Endpoint, Route
 
 _PREFILLER_HEADER = "x-prefiller-host-port"
 # A session's endpoint may not be the cheapest. It must still have the top score, for a gateway that picks by score.
@@ -20,6 +22,8 @@ def route_of(choice: Choice, pool: Pool, settings: Settings) -> Route:
         tokens=choice.request.prompt.length,
         token_source=choice.request.prompt.source,
     )
+    if endpoint.header_rank is not None:
+        route.headers[RANK_HEADER] = str(endpoint.header_rank)
     if choice.prefill:
         route.headers[_PREFILLER_HEADER] = choice.prefill.endpoint.address
     if settings.fallback_endpoints:
@@ -34,12 +38,16 @@ def route_of(choice: Choice, pool: Pool, settings: Settings) -> Route:
     if settings.emit_endpoint_scores:
         scores = (costs.total[choice.position] / costs.total).clip(max=_MAX_OTHER_SCORE)
         for slot, score in zip(costs.slots.tolist(), scores.tolist(), strict=True):
-            route.scores[pool[slot].address] = score
+            address = pool[slot].address
+            route.scores[address] = max(score, route.scores.get(address, 0))
         route.scores[endpoint.address] = 1.0
     return route
 
 
 def _next_best(choice: Choice, pool: Pool, count: int) -> list[Endpoint]:
-    costs = choice.costs
-    cheapest = costs.slots[costs.total.argsort()[: count + 1]].tolist()
-    return [pool[slot] for slot in cheapest if slot != choice.endpoint.slot][:count]
+    """A retry has the first try's headers, so it needs another port that takes the same rank."""
+    chosen = choice.endpoint
+    in_order = map(pool.__getitem__, choice.costs.slots[choice.costs.total.argsort()].tolist())
+    return list(
+        islice((each for each in in_order if each is not chosen and each.header_rank == chosen.header_rank), count)
+    )

@@ -8,6 +8,7 @@ and calls to the engines.
     files     Reads a model's tokenizer files from a folder or the Hugging Face hub.
     loader    Loads the tokenizer of the model that the engines report, when --tokenizer is not set.
     remote    Asks an engine to tokenize a request.
+    media     Gets the ids of a chat with images or audio, from memory or from an engine's render route.
     verifier  Compares our ids with an engine's, and switches an API to remote tokenizing if they differ.
 
 A new source of ids goes in `TokenizerService._tokenize`. A new API goes in `extproc.prompts.apis`.

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 from cachetools import TTLCache
 
+from extproc.engine_rules import EngineRules, rules_for
 from extproc.prompts import apis, chat
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import Query, as_ids
@@ -30,7 +31,14 @@ _FAILED_ENGINE_SECONDS = 60.0
 _FAILURES_BEFORE_PAUSE = 3
 _PAUSE_SECONDS = 5.0
 _NO_ROUTE = "The engines do not tokenize on request; vLLM does with --enable-scale-out."
+NO_MEDIA_ROUTE = (
+    "The engines have no render route, so prompts are matched only approximately from their first image or other "
+    "media item on. Start vLLM with --enable-scale-out."
+)
 _KEY_REFUSED = "The engines refuse our API key; set --engine-api-key-file."
+
+
+Features = dict[str, list[tuple[str, int, int]]]  # This is what `apis.read_features` returns.
 
 
 class JsonClient(Protocol):
@@ -64,16 +72,50 @@ class RemoteTokenizer:
         self._paused_until = 0.0
         self.unavailable_reason: str | None = None  # Why the engines cannot tokenize. The next success clears it.
 
+    @property
+    def rules(self) -> EngineRules:
+        return rules_for(self._only.info.engine) if self._only else self._pool.rules
+
+    async def render_media(self, api: apis.Api, query: Query, body: bytes, deadline: float) -> tuple[Tokens, Features]:
+        """The ids of a chat with media, and where each item is. Raises TokenizeError."""
+        endpoint = self._choose_endpoint(
+            query, lambda each: self._usable_paths(api, query, each)[:1] == [api.render_path]
+        )
+        path = api.render_path
+        if not path or (endpoint.address, path) in self._unusable_routes:
+            raise TokenizeError("engine-unavailable", NO_MEDIA_ROUTE)
+        # This field keeps the item's tensors out of the answer. A repeated key is no error, and the last one counts.
+        request = body.rstrip().removesuffix(b"}") + b',"mm_payload":"none"}'
+        try:
+            async with asyncio.timeout_at(deadline):
+                reply = await self._client.json(endpoint, path, request)
+            ids = _ids_in(reply, "token_ids")
+        except TimeoutError as error:
+            # The engine may be waiting for the client's URL, so this must not pause the tokenizing of text.
+            self._failed[endpoint.address] = True
+            raise TokenizeError("deadline", "the engine did not render in time") from error
+        except EngineError as error:
+            if error.status not in (401, 403, 404, 405, 501) or not _may_serve(endpoint, query.options.get("model")):
+                raise TokenizeError("engine-refused", str(error)) from error
+            self._unusable_routes[endpoint.address, path] = True
+            raise TokenizeError("engine-unavailable", NO_MEDIA_ROUTE) from error
+        try:
+            with apis.well_formed():
+                features = apis.read_features(reply["features"])
+        except TokenizeError as error:
+            raise TokenizeError("engine-refused", "the reply does not say where the media items are") from error
+        return ids, features
+
     async def tokenize(
         self, api: apis.Api, query: Query, body: bytes, deadline: float | None = None
     ) -> Sequence[Tokens]:
         """The ids of each prompt of the request. `deadline` is on the event loop's clock. Raises TokenizeError."""
-        endpoint = self._only or self._choose_endpoint(api, query)
+        endpoint = self._only or self._choose_endpoint(query, lambda each: bool(self._usable_paths(api, query, each)))
         if time.monotonic() < self._paused_until:
             raise TokenizeError("engine-unavailable", "the engines have failed to tokenize lately")
 
         statuses = []
-        for path in self._usable_paths(api, endpoint):
+        for path in self._usable_paths(api, query, endpoint):
             try:
                 async with asyncio.timeout_at(deadline):
                     if path == _TOKENIZE_PATH:
@@ -98,12 +140,12 @@ class RemoteTokenizer:
             self.unavailable_reason = _KEY_REFUSED if 401 in statuses else _NO_ROUTE
         raise TokenizeError("engine-unavailable", self.unavailable_reason)
 
-    def _choose_endpoint(self, api: apis.Api, query: Query) -> Endpoint:
+    def _choose_endpoint(self, query: Query, has_route: Callable[[Endpoint], bool]) -> Endpoint:
         """The next endpoint that serves the model and has a usable route, or failing that, the closest to it."""
         slots = self._pool.within(None)
         if not len(slots):
             raise TokenizeError("engine-unavailable", "the pool is empty")
-        failed = [endpoint.slot for address in list(self._failed) if (endpoint := self._pool.find(address))]
+        failed = [endpoint.slot for endpoint in self._pool if endpoint.address in self._failed] if self._failed else []
         for avoided in (self._out_of_service(), failed):
             if avoided and len(rest := np.setdiff1d(slots, avoided)):
                 slots = rest
@@ -114,13 +156,16 @@ class RemoteTokenizer:
 
         first_serving = None
         for endpoint in itertools.islice(serving, _MAX_CANDIDATES):
-            if self._usable_paths(api, endpoint):
+            if has_route(endpoint):
                 return endpoint
             first_serving = first_serving or endpoint
         return first_serving or self._pool[slots[turn % len(slots)]]
 
-    def _usable_paths(self, api: apis.Api, endpoint: Endpoint) -> list[str]:
-        paths = (api.render_path, _TOKENIZE_PATH)
+    def _usable_paths(self, api: apis.Api, query: Query, endpoint: Endpoint) -> list[str]:
+        differs_from_serving = query.is_chat and rules_for(endpoint.info.engine).ignores_template(
+            endpoint.info.root or ""
+        )
+        paths = (api.render_path, None if differs_from_serving else _TOKENIZE_PATH)
         return [path for path in paths if path and (endpoint.address, path) not in self._unusable_routes]
 
     def _raise_unless_route_is_unusable(self, error: EngineError, endpoint: Endpoint, query: Query) -> None:
@@ -166,7 +211,7 @@ def _may_serve(endpoint: Endpoint, model: str | None) -> bool:
     """An engine that has not listed its models is assumed to serve any."""
     if not model or not endpoint.info.models:
         return True
-    return model in endpoint.info.models or model in endpoint.info.adapters
+    return model in endpoint.info.names or rules_for(endpoint.info.engine).serves_any_name
 
 
 def _ids_in(reply: Any, key: str) -> Tokens:

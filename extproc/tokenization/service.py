@@ -37,6 +37,7 @@ from extproc.telemetry.backlog import Backlog
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.logs import unquoted
 from extproc.telemetry.metrics import Metrics
+from extproc.tokenization.media import MediaTokenizer
 from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.sources import TokenizerState, TokenSources
 from extproc.tokenization.verifier import Verifier
@@ -80,6 +81,7 @@ class TokenizerService:
         self._state = state
         self._remote = remote
         self._metrics = metrics
+        self._media = MediaTokenizer(remote, checks) if remote else None
         self.sources = sources or TokenSources(state, metrics, checks)
         threads = threads or thread_count()
         self._threads = ThreadPoolExecutor(threads, "tokenize")
@@ -143,6 +145,15 @@ class TokenizerService:
         if on_loop and (slow_template or _is_large_batch(query)):
             on_loop = False
             query, result = await self._run(partial(job, on_loop), deadline, on_loop)
+        remote_deadline = deadline - _SHARE_FOR_APPROXIMATING * timeout
+        if self._media and not (isinstance(result, Prompt) and result.exact) and query.media_parts():
+            run = partial(self._run, deadline=deadline, on_loop=on_loop)
+            tokenizer = self.sources.tokenizer_for(api, query)
+            try:
+                return await self._media.tokenize(api, query, request.body, tokenizer, run, remote_deadline)
+            except TokenizeError as error:
+                if isinstance(result, Prompt):
+                    return self._fall_back(request, result, error.reason)
         if isinstance(result, Prompt):
             if result.source == "local" and api.name not in self.sources.mismatched_apis:
                 self.sources.record(api.name, query.is_chat, "local")
@@ -153,9 +164,8 @@ class TokenizerService:
         # A template can fail on one request and work for the rest, so an error is not reported as a switch of source.
         is_switch = result is None
         reason = "no-tokenizer" if result is None else result.reason
-        # An engine gives the same ids to all images of one size, which would make different prompts look equal.
+        # /tokenize gives the same ids to all images of one size, which would make different prompts look equal.
         if self._remote and not query.has_media():
-            remote_deadline = deadline - _SHARE_FOR_APPROXIMATING * timeout
             try:
                 sequences = await self._remote.tokenize(api, query, request.body, remote_deadline)
             except TokenizeError as error:
@@ -179,12 +189,12 @@ class TokenizerService:
         may be used. It raises the errors that no source can avoid.
         """
         state = self._state
-        query = api.read(apis.parse(body), state.tokenizer)
+        query = api.read(apis.parse(body), state.tokenizer, state.rules)
         if on_loop and _is_large_batch(query):
             return query, None  # The caller tries again on a thread.
         if query.ids:
             return query, query.given(state.context)
-        # Requests with media are never sent to an engine, so local ids are the best for them even after a mismatch.
+        # If no engine renders a request with media, local ids are the best for it even after a mismatch.
         tokenizer = state.tokenizer if query.has_media() else self.sources.tokenizer_for(api, query)
         if tokenizer is None:
             return query, None

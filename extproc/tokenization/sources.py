@@ -4,6 +4,7 @@ import asyncio
 
 import structlog
 
+from extproc.engine_rules import VLLM, EngineRules
 from extproc.prompts.apis import Api
 from extproc.prompts.query import Query
 from extproc.prompts.tokenizer import ChatTokenizer
@@ -37,6 +38,12 @@ class TokenizerState:
         self.tokenizer = tokenizer
         self.unavailable_reason = unavailable_reason  # This tells the operator what to do while there is no tokenizer.
         self.context = context  # The longest context length of any engine, to which a request may ask to be truncated.
+        self.rules: EngineRules = VLLM
+
+    def follow(self, context: int | None, rules: EngineRules) -> None:
+        """Take what the engines' model lists say."""
+        self.context = context
+        self.rules = rules
 
     @property
     def tokenizer(self) -> ChatTokenizer | None:
@@ -95,6 +102,8 @@ class TokenSources:
             return self._state.unavailable_reason
         if api_name in self.mismatched_apis:
             return "Our token ids differ from the engine's."
+        if is_chat and self._state.rules.ignores_template(tokenizer.model_type):
+            return f"The engines build the chat prompts of {tokenizer.name} without its chat template."
         if is_chat and not tokenizer.has_template:
             return f"{tokenizer.name} has no chat template; if the engines use one, give it with --chat-template."
         return None

@@ -140,7 +140,7 @@ class Verifier:
         tokenizer = self._state.tokenizer
         if tokenizer is None:
             return True
-        query = await asyncio.to_thread(lambda: api.read(apis.parse(body), tokenizer))
+        query = await asyncio.to_thread(lambda: api.read(apis.parse(body), tokenizer, self._state.rules))
         theirs = await self._remote.tokenize(api, query, body)
         prompt = await asyncio.to_thread(query.tokenized, tokenizer, self._state.context)
         ours = prompt.sequences

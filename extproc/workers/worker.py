@@ -170,7 +170,7 @@ class Worker:
             endpoint.info = view.endpoints[endpoint.spec]
         self._pool.refresh()
         self._out_of_service = [endpoint.slot for endpoint in self._pool if endpoint.spec in view.ejected]
-        self._tokenizer_state.context = self._pool.max_context
+        self._tokenizer_state.follow(self._pool.max_context, self._pool.rules)
         self._tokenizer_state.unavailable_reason = view.tokenizer_unavailable_reason
         self._sources.mismatched_apis = set(view.mismatched_apis)
         self._tokenizer_copy.follow(view.tokenizer)
