@@ -9,15 +9,20 @@ imports nothing from the rest of `extproc`: a mistake in shared code would pass 
 - `api`: the HTTP routes, and the validation of requests.
 - `replies`: the JSON of chat and completion responses.
 - `metrics`: the `/metrics` page.
+- `ranks`: chooses the data-parallel rank for a request.
 - `scheduler`: queues requests, and paces prefill and decode.
 - `blocks`: the prefix cache.
+- `groups`: the kinds of cache group.
+- `allocation`: one request's block hashes and blocks.
+- `pool`: the blocks that the groups share, and their eviction.
 - `events`: publishes and replays KV events over ZMQ.
 - `model`: tokenizes prompts, and makes up answers.
 - `chat`: renders chat templates.
+- `images`: expands image placeholders.
 - `demo`: a tiny tokenizer that needs no download, and sample text.
 
 Add a route in `api.Api`, a setting in `config.EngineConfig`, and a fault that tests can switch on in `api.Controls`.
-`tests/sim/test_recordings.py` compares this package with recordings of a real vLLM.
+`test_recordings.py` and `test_layouts.py` in `tests/sim` compare this package with recordings of a real vLLM.
 """
 
 from extproc.sim.config import EngineConfig

@@ -7,7 +7,7 @@ import json
 import os
 import signal
 import threading
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from extproc.sim import Engine, EngineConfig
 
@@ -29,7 +29,6 @@ OPTIONS_BY_TYPE: dict[object, dict[str, Any]] = {
     float: {"type": float},
     int | None: {"type": port_or_off, "metavar": "PORT|off"},
     tuple[str, ...]: {"nargs": "+", "action": "extend", "metavar": "NAME"},
-    Literal["map", "array"]: {"choices": ("map", "array")},
 }
 
 
@@ -39,6 +38,8 @@ def parse_flags() -> tuple[EngineConfig, bool]:
     for field in dataclasses.fields(EngineConfig):
         flag = "--" + field.name.replace("_", "-")
         options = OPTIONS_BY_TYPE.get(field.type, {})
+        if get_origin(field.type) is Literal:
+            options = {"choices": get_args(field.type)}
         parser.add_argument(flag, default=argparse.SUPPRESS, required=field.name == "model", **options)
     parser.add_argument("--exit-with-stdin", action="store_true", help="exit when standard input closes")
 
@@ -47,7 +48,10 @@ def parse_flags() -> tuple[EngineConfig, bool]:
     for name, value in values.items():
         if isinstance(value, list):
             values[name] = tuple(value)
-    return EngineConfig(**values), exit_with_stdin
+    try:
+        return EngineConfig(**values), exit_with_stdin
+    except ValueError as error:
+        parser.error(str(error))
 
 
 async def serve(config: EngineConfig, exit_with_stdin: bool) -> None:

@@ -11,7 +11,7 @@ import hashlib
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,8 +22,10 @@ from aiohttp import WSMsgType, web
 from extproc.sim.chat import Json
 from extproc.sim.config import EngineConfig
 from extproc.sim.events import Publisher
+from extproc.sim.images import Image, expand_images, features
 from extproc.sim.metrics import metrics_page
 from extproc.sim.model import Model
+from extproc.sim.ranks import Balancer
 from extproc.sim.replies import Reply, request_id
 from extproc.sim.scheduler import Job, Scheduler
 
@@ -38,13 +40,14 @@ ERROR_TYPES = {400: "BadRequestError", 403: "ForbiddenError", 404: "NotFoundErro
 
 @dataclass
 class RecordedRequest:
-    """A request as the engine received it. The token counts stay None unless it reaches the scheduler."""
+    """A request as the engine received it. The other fields stay None unless it reaches a scheduler."""
 
     path: str
     headers: Mapping[str, str]
     body: bytes
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    rank: int | None = None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -83,18 +86,25 @@ class Api:
     """Answers every HTTP request to an engine. The engine builds a new one each time it starts."""
 
     def __init__(
-        self, config: EngineConfig, model: Model, scheduler: Scheduler, publisher: Publisher, controls: Controls
+        self,
+        config: EngineConfig,
+        model: Model,
+        schedulers: Sequence[Scheduler],
+        publishers: Sequence[Publisher],
+        controls: Controls,
     ) -> None:
         self._config = config
         self._model = model
-        self._scheduler = scheduler
-        self._publisher = publisher
+        self._image_id = model.token_id(config.image_token) if config.image_token else None
+        self._schedulers = schedulers
+        self._publishers = publishers
+        self._balancer = Balancer(config.ranks)
         self._controls = controls
         self._utility_routes: dict[str, Callable[[bytes], web.Response]] = {
             "/health": lambda _: web.Response(),
             "/version": lambda _: web.json_response({"version": VLLM_VERSION}),
-            "/metrics": lambda _: web.Response(text=metrics_page(config, scheduler)),
-            "/reset_prefix_cache": lambda _: web.json_response({"success": scheduler.cache.reset()}),
+            "/metrics": lambda _: web.Response(text=metrics_page(config, schedulers)),
+            "/reset_prefix_cache": self._reset,
             "/v1/models": self._models,
             "/kv_event_sources": self._event_sources,
             "/tokenize": self._tokenize,
@@ -135,9 +145,14 @@ class Api:
             return True
         return request.headers.get("Authorization") == f"Bearer {key}"
 
+    def _reset(self, _: bytes) -> web.Response:
+        results = [scheduler.cache.reset() for scheduler in self._schedulers]
+        return web.json_response({"success": all(results)})
+
     def _models(self, _: bytes) -> web.Response:
         config = self._config
-        card: Json = {"object": "model", "created": int(self._scheduler.started), "owned_by": "vllm", "permission": []}
+        created = int(self._schedulers[0].started)
+        card: Json = {"object": "model", "created": created, "owned_by": "vllm", "permission": []}
         base_card = card | {"root": config.model, "parent": None, "max_model_len": config.max_model_len}
         adapter_card = card | {"parent": config.names[0], "max_model_len": None}
         data = [{"id": name, **base_card} for name in config.names]
@@ -147,7 +162,10 @@ class Api:
     def _event_sources(self, _: bytes) -> web.Response:
         if not self._config.event_sources:
             return web.json_response({"detail": "Not Found"}, status=404)
-        return web.json_response(self._publisher.describe())
+        sources: Json = {}
+        for publisher in self._publishers:
+            sources |= publisher.describe()
+        return web.json_response(sources)
 
     def _tokenize(self, raw: bytes) -> web.Response:
         if not self._config.tokenize:
@@ -158,7 +176,7 @@ class Api:
             if "messages" in body:
                 for message in body["messages"]:
                     message.pop("reasoning_content", None)  # vLLM's /tokenize ignores this field too.
-                ids = self._model.chat_ids(body, self._config.chat_template, max_len)
+                ids, _ = self._chat_prompt(body)
             elif isinstance(body["prompt"], str):
                 ids = self._model.encode(body["prompt"], body.get("add_special_tokens", True))
             else:
@@ -171,8 +189,12 @@ class Api:
             raise ApiError(403, "Rendering is off on this server.")
         with _errors_as_bad_request():
             body = self._parse(raw)
-            prompts = self._prompts(body, chat)
+            if body.get("mm_payload", "none") not in ("tensors", "none"):
+                raise ValueError("`mm_payload` must be `tensors` or `none`.")
+            prompts, images = self._prompts(body, chat)
         shared = {"model": body["model"], "cache_salt": body.get("cache_salt")}
+        if images:
+            shared["features"] = features(images)
         rendered = [{"request_id": request_id(chat), "token_ids": ids, **shared} for ids in prompts]
         return web.json_response(rendered[0] if chat else rendered)
 
@@ -181,12 +203,15 @@ class Api:
         chat = request.path == CHAT
         with _errors_as_bad_request():
             body = self._parse(record.body)
-            jobs = [self._job(body, prompt) for prompt in self._prompts(body, chat)]
+            prompts, images = self._prompts(body, chat)
+            jobs = [self._job(body, prompt, images) for prompt in prompts]
             include_usage = (body.get("stream_options") or {}).get("include_usage")
+            rank = record.rank = self._balancer.choose(request.headers)
         streaming = bool(body.get("stream"))
         reply = Reply(chat, body["model"], jobs, self._model.answer_texts, bool(body.get("return_token_ids")))
         record.prompt_tokens = sum(len(job.prompt) for job in jobs)
-        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        headers = {"x-sim-rank": str(rank)}
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8", **headers})
 
         async def on_token(index: int, position: int) -> None:
             record.cached_tokens = sum(job.cached_tokens for job in jobs)
@@ -195,12 +220,13 @@ class Api:
                 await self._inject_stream_fault(request, stream)
 
         self._controls.running += 1
+        self._balancer.open_requests[rank] += 1
         try:
             if streaming:
                 await stream.prepare(request)
             async with asyncio.TaskGroup() as group:
                 for index, job in enumerate(jobs):
-                    group.create_task(self._scheduler.run(job, functools.partial(on_token, index)))
+                    group.create_task(self._schedulers[rank].run(job, functools.partial(on_token, index)))
             if streaming:
                 if include_usage:
                     await stream.write(_server_sent_events([reply.usage_chunk()]))
@@ -209,7 +235,8 @@ class Api:
             pass  # When a client leaves, a write can fail before aiohttp cancels this handler.
         finally:
             self._controls.running -= 1
-        return stream if streaming else web.json_response(reply.whole())
+            self._balancer.open_requests[rank] -= 1
+        return stream if streaming else web.json_response(reply.whole(), headers=headers)
 
     async def _inject_stream_fault(self, request: web.Request, stream: web.StreamResponse) -> None:
         match self._controls.stream_fault:
@@ -233,11 +260,20 @@ class Api:
             raise ValueError("`cache_salt` is empty, too long or has a forbidden character.")
         return body
 
-    def _prompts(self, body: Json, chat: bool) -> list[list[int]]:
-        """The token ids of each prompt in a body. Only a completion request can have more than one."""
+    def _chat_prompt(self, body: Json) -> tuple[list[int], list[Image]]:
+        config = self._config
+        ids = self._model.chat_ids(body, config.chat_template, config.max_model_len, config.image_token)
+        if self._image_id is None:
+            return ids, []
+        return expand_images(body, ids, self._image_id, config.tokens_per_image)
+
+    def _prompts(self, body: Json, chat: bool) -> tuple[list[list[int]], list[Image]]:
+        """The token ids of each prompt in a body, and the images. A chat has one prompt, and only a chat has images."""
         max_len = self._config.max_model_len
+        images: list[Image] = []
         if chat:
-            prompts = [self._model.chat_ids(body, self._config.chat_template, max_len)]
+            ids, images = self._chat_prompt(body)
+            prompts = [ids]
         else:
             prompts = self._model.completion_ids(body, max_len)
         if not all(prompts):
@@ -246,22 +282,21 @@ class Api:
         if longest >= max_len:
             message = f"This model's maximum context length is {max_len} tokens. The prompt has {longest}."
             raise ApiError(400, message, "input_tokens")
-        return prompts
+        return prompts, images
 
-    def _job(self, body: Json, prompt: list[int]) -> Job:
+    def _job(self, body: Json, prompt: list[int], images: list[Image]) -> Job:
         if max(prompt) >= self._model.vocab_size:
             raise ValueError(f"Token id {max(prompt)} is not in the vocabulary.")
         max_tokens = _max_tokens(body)
         # vLLM refuses to start with a cache smaller than its context, but tests may set one here. A request that
         # outgrew the cache would wait forever, so the cache limits it too. Its last output token needs no slot.
-        cache = self._scheduler.cache
-        max_len = min(self._config.max_model_len, cache.capacity * cache.block_size + 1)
+        max_len = min(self._config.max_model_len, self._schedulers[0].cache.max_tokens + 1)
         room = max_len - len(prompt)
         if room < 1:
             raise ApiError(400, "The prompt is larger than the whole KV cache.", "input_tokens")
         output = self._model.answer(prompt, min(max_tokens, room))
         adapter = body["model"] if body["model"] in self._config.adapters else None
-        return Job(prompt, output, adapter, body.get("cache_salt"))
+        return Job(prompt, output, adapter, body.get("cache_salt"), images=images)
 
 
 async def _echo_frames(request: web.Request) -> web.WebSocketResponse:

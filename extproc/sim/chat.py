@@ -29,8 +29,12 @@ ROLE_FIELDS = {"tool": ["tool_call_id"], "developer": ["tools"]}
 CONTINUE_MARKER = "SIM_CONTINUES_HERE"
 
 
-def render_chat(source: str, body: Json, special_tokens: dict[str, str]) -> str:
-    """Render the request `body` with the template whose text is `source`."""
+class ImageToken(str):
+    """The text that stands for an image among the texts of a message."""
+
+
+def render_chat(source: str, body: Json, special_tokens: dict[str, str], image_token: str | None = None) -> str:
+    """Render the request `body` with the template whose text is `source`. Images need an `image_token`."""
     if body.get("chat_template") is not None:
         raise ValueError("This server does not trust a chat template sent with the request.")
     if not body.get("messages"):
@@ -39,16 +43,19 @@ def render_chat(source: str, body: Json, special_tokens: dict[str, str]) -> str:
         raise ValueError("`tools` is empty.")
 
     template, expects_content_parts = _compile(source)
-    messages = [_message(message) for message in body["messages"]]
+    messages = [_message(message, image_token) for message in body["messages"]]
     knows_developer_role = re.search("['\"]developer['\"]", source)
     if not knows_developer_role:
         messages = _developer_as_system(messages)
     for message in messages:
         texts = message["content"]
         if expects_content_parts and message["role"] != "tool":
-            message["content"] = [{"type": "text", "text": text} for text in texts]
+            message["content"] = [
+                {"type": "image"} if isinstance(text, ImageToken) else {"type": "text", "text": text} for text in texts
+            ]
         else:
-            message["content"] = _join(texts)
+            # For a template that takes a string, vLLM puts a message's images before its text.
+            message["content"] = _join(sorted(texts, key=lambda text: not isinstance(text, ImageToken)))
 
     variables = {"tools": None, "documents": None, **special_tokens, **_template_variables(body)}
     if variables["continue_final_message"]:
@@ -104,13 +111,13 @@ def _tool(tool: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-def _message(given: Json) -> Json:
+def _message(given: Json, image_token: str | None) -> Json:
     """A message with only the keys that reach the template, and with its content as a list of texts."""
     role = given["role"]
     content = given.get("content")
     if isinstance(content, str):
         content = [content]
-    texts = [_text(content_part) for content_part in content or []]
+    texts = [_text(content_part, image_token) for content_part in content or []]
     if role == "system":
         texts = [_without_billing_header(text) for text in texts]
     message = {"role": role, "content": texts}
@@ -131,12 +138,14 @@ def _message(given: Json) -> Json:
     return message
 
 
-def _text(content_part: str | Json) -> str:
+def _text(content_part: str | Json, image_token: str | None) -> str:
     if isinstance(content_part, str):
         return content_part
     kind = content_part["type"]
+    if kind == "image_url" and image_token:
+        return ImageToken(image_token)
     if kind not in TEXT_FIELDS:
-        raise ValueError(f"This model takes only text, not {kind}.")
+        raise ValueError(f"This model takes only text{' and images' if image_token else ''}, not {kind}.")
     return str(content_part[TEXT_FIELDS[kind]])
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from extproc.sim.groups import Group
+
 
 @dataclass
 class EngineConfig:
@@ -27,6 +29,16 @@ class EngineConfig:
     byte_hashes: bool = False  # Whether events carry block hashes as bytes instead of 64-bit integers.
     prefix_caching: bool = True
 
+    # Each group is `full`, `mla`, `window:TOKENS`, `chunked:TOKENS` or `mamba`. All share the `num_blocks` blocks.
+    cache_groups: tuple[str, ...] = ("full",)
+    retention_interval: int = 0  # As vLLM's --prefix-cache-retention-interval.
+    # `eagle` drops a hit's last block, as in vLLM 0.32. `lookahead` hashes the token after each block, as in 0.35.
+    speculation: Literal["off", "eagle", "lookahead", "ngram"] = "off"
+    ranks: int = 1  # Each data-parallel rank has a cache of `num_blocks` blocks, and its own event and replay ports.
+
+    image_token: str | None = None  # The token that stands for an image in a prompt. With None, images are refused.
+    tokens_per_image: int = 144
+
     seconds_per_prefill_token: float = 0.0
     seconds_per_output_token: float = 0.0
 
@@ -38,6 +50,21 @@ class EngineConfig:
     # As vLLM's --ssl-certfile: a PEM file with the certificate and its key. With it, the engine serves only HTTPS.
     ssl_certfile: str | None = None
     api_key: str | None = None  # As in vLLM, the key is required only on paths under /v1.
+
+    def __post_init__(self) -> None:
+        groups = self.groups
+        if not groups or self.ranks < 1 or self.tokens_per_image < 1:
+            raise ValueError("An engine needs at least one cache group, one rank and one token for each image.")
+        if self.retention_interval and (self.retention_interval < 0 or self.retention_interval % self.block_size):
+            raise ValueError("The retention interval must be 0 or a positive multiple of the block size.")
+        if self.retention_interval and not any(group.sparse for group in groups):
+            raise ValueError("A retention interval needs a window or mamba group.")
+        if self.speculation == "eagle" and any(group.kind == "chunked" for group in groups):
+            raise ValueError("vLLM cannot run EAGLE with a chunked group.")
+
+    @property
+    def groups(self) -> list[Group]:
+        return [Group.parse(text) for text in self.cache_groups]
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ class Engine(Controls):
 
     A restart looks to clients like a new process on the same ports: the prefix cache is empty, event batches are
     numbered from zero, and the start time changes. Tests inject faults with `gate`, `drop_events` and the fields of
-    `Controls`.
+    `Controls`. `events_port`, `replay_port` and `sequence` are those of rank 0, and their plurals list every rank's.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -30,7 +30,7 @@ class Engine(Controls):
         # While the gate is cleared, every request pauses after its first output token, and so stays in flight.
         self.gate = asyncio.Event()
         self.gate.set()
-        self._publisher = Publisher(config)
+        self._publishers = [Publisher(config, rank) for rank in range(config.ranks)]
         self._runner: web.AppRunner | None = None
         # This maps the task of each request in progress to its connection.
         self._handlers: dict[asyncio.Task[Any], web.RequestHandler] = {}
@@ -41,33 +41,48 @@ class Engine(Controls):
 
     @property
     def events_port(self) -> int | None:
-        return self._publisher.port
+        return self._publishers[0].port
 
     @property
     def replay_port(self) -> int | None:
-        return self._publisher.replay_port
+        return self._publishers[0].replay_port
 
     @property
     def sequence(self) -> int | None:
         """The sequence number of the last event batch since the engine started, even if that batch was dropped."""
-        return self._publisher.sequence
+        return self._publishers[0].sequence
+
+    @property
+    def events_ports(self) -> list[int | None]:
+        return [publisher.port for publisher in self._publishers]
+
+    @property
+    def replay_ports(self) -> list[int | None]:
+        return [publisher.replay_port for publisher in self._publishers]
+
+    @property
+    def sequences(self) -> list[int | None]:
+        return [publisher.sequence for publisher in self._publishers]
 
     @property
     def drop_events(self) -> bool:
         """While this is true, event batches are numbered and kept for replay, but not published."""
-        return self._publisher.drop
+        return self._publishers[0].drop
 
     @drop_events.setter
     def drop_events(self, drop: bool) -> None:
-        self._publisher.drop = drop
+        for publisher in self._publishers:
+            publisher.drop = drop
 
     async def wait_for_subscribers(self, n: int = 1) -> None:
-        await self._publisher.wait_for_subscribers(n)
+        """Wait until every rank has had `n` subscribers."""
+        for publisher in self._publishers:
+            await publisher.wait_for_subscribers(n)
 
     async def start(self) -> None:
         model = await asyncio.to_thread(load_model, self.config.model)
-        scheduler = Scheduler(self.config, self._publisher.publish, self.gate)
-        api = Api(self.config, model, scheduler, self._publisher, self)
+        schedulers = [Scheduler(self.config, publisher.publish, self.gate) for publisher in self._publishers]
+        api = Api(self.config, model, schedulers, self._publishers, self)
 
         async def handle(request: web.Request) -> web.StreamResponse:
             task = asyncio.current_task()
@@ -92,7 +107,8 @@ class Engine(Controls):
         try:
             await web.TCPSite(self._runner, self.config.host, self.port, backlog=1024, ssl_context=tls).start()
             self.port = self._runner.addresses[0][1]
-            self._publisher.open(f"kv@{self.address}@{self.config.names[0]}")
+            for publisher in self._publishers:
+                publisher.open(f"kv@{self.address}@{self.config.names[0]}")
         except BaseException:
             await self.stop()
             raise
@@ -119,7 +135,8 @@ class Engine(Controls):
         if self._runner is runner:
             self._runner = None
             await runner.cleanup()
-            await self._publisher.close()
+            for publisher in self._publishers:
+                await publisher.close()
 
     async def restart(self) -> None:
         await self.stop()

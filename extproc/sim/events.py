@@ -9,11 +9,14 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from extproc.sim.blocks import BlockRemoved, BlockStored, Event
 from extproc.sim.config import EngineConfig, join_address
+from extproc.sim.groups import SPEC_KINDS, Group
+from extproc.sim.pool import BlockRemoved, BlockStored, Event
 
 HIGH_WATER_MARK = 100_000
 END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]  # vLLM ends a replay with the sequence number -1.
+# A map leaves out every null field but these, which have no default in vLLM.
+NULLABLE_FIELDS = ("parent_block_hash", "lora_id", "lora_name")
 # The first byte of the message that an XPUB socket receives when a subscriber comes or goes.
 SUBSCRIBE = b"\x01"
 UNSUBSCRIBE = b"\x00"
@@ -28,6 +31,7 @@ def to_wire(event: Event, config: EngineConfig) -> dict[str, Any] | list[Any]:
     # The array format has no field names, so these fields must stay in vLLM's order.
     fields: dict[str, Any] = {"type": type(event).__name__}
     if isinstance(event, BlockStored):
+        group = Group.parse(config.cache_groups[event.group])
         fields |= {
             "block_hashes": [wire_hash(digest) for digest in event.hashes],
             "parent_block_hash": wire_hash(event.parent) if event.parent else None,
@@ -36,17 +40,27 @@ def to_wire(event: Event, config: EngineConfig) -> dict[str, Any] | list[Any]:
             "lora_id": config.adapters.index(event.adapter) + 1 if event.adapter else None,
             "medium": "GPU",
             "lora_name": event.adapter,
-            "extra_keys": event.extra_keys,
-            "group_idx": 0,
-            "kv_cache_spec_kind": "full_attention",
+            "extra_keys": event.extra_keys or None,
+            "group_idx": event.group,
+            "kv_cache_spec_kind": SPEC_KINDS[group.kind],
         }
+        if group.kind == "window" or event.lookahead:
+            fields["kv_cache_spec_sliding_window"] = group.span if group.kind == "window" else None
+        if event.lookahead:
+            fields |= {"locality": None, "ownership": None, "session_id": None, "lookahead_token_ids": event.lookahead}
     elif isinstance(event, BlockRemoved):
-        fields |= {"block_hashes": [wire_hash(event.hash)], "medium": "GPU", "group_idx": 0}
-    return fields if config.event_format == "map" else list(fields.values())
+        fields |= {"block_hashes": [wire_hash(event.hash)], "medium": "GPU", "group_idx": event.group}
+    if config.event_format == "array":
+        return list(fields.values())
+    return {name: value for name, value in fields.items() if value is not None or name in NULLABLE_FIELDS}
+
+
+def _rank_port(port: int | None, rank: int) -> int | None:
+    return port + rank if port else port
 
 
 class Publisher:
-    """An engine's event socket and replay socket.
+    """One rank's event socket and replay socket.
 
     Each batch of events gets the next sequence number, and the latest batches are buffered, so that a subscriber that
     missed some can ask for them again. The event socket is XPUB where vLLM's is PUB. Subscribers see no difference, but
@@ -55,12 +69,13 @@ class Publisher:
     A publisher can be opened again after it is closed. It then binds the same ports and starts with an empty buffer.
     """
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.port = config.events_port
-        self.replay_port = None if self.port is None else config.replay_port
+    def __init__(self, config: EngineConfig, rank: int = 0) -> None:
+        self.port = _rank_port(config.events_port, rank)
+        self.replay_port = None if self.port is None else _rank_port(config.replay_port, rank)
         self.sequence: int | None = None
         self.drop = False
         self._config = config
+        self._rank = rank
         self._topic = ""
         self._buffer: deque[tuple[int, list[bytes]]] = deque(maxlen=config.replay_buffer)
         self._subscribers = 0
@@ -103,8 +118,7 @@ class Publisher:
             return
         self.sequence = 0 if self.sequence is None else self.sequence + 1
         wire_events = [to_wire(event, self._config) for event in events]
-        data_parallel_rank = 0
-        payload = msgspec.msgpack.encode([time.time(), wire_events, data_parallel_rank])
+        payload = msgspec.msgpack.encode([time.time(), wire_events, self._rank])
         frames = [self._topic.encode(), self.sequence.to_bytes(8, "big"), payload]
         self._buffer.append((self.sequence, frames))
         if not self.drop:
@@ -117,7 +131,7 @@ class Publisher:
             await self._subscribed.wait()
 
     def describe(self) -> dict[str, Any]:
-        """Return the response to `/kv_event_sources`."""
+        """Return this rank's part of the response to `/kv_event_sources`."""
         if self.port is None:
             return {}
         host = self._config.host
@@ -138,7 +152,7 @@ class Publisher:
             "max_queue_size": HIGH_WATER_MARK,
             "topic": self._topic,
         }
-        return {"0": source}
+        return {str(self._rank): source}
 
     def _bind(self, socket: zmq.asyncio.Socket, port: int) -> int:
         """Bind a socket and return its port, which the system chooses if `port` is 0."""

@@ -43,6 +43,12 @@ class Model:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def token_id(self, text: str) -> int:
+        ids = self.encode(text, add_special_tokens=False)
+        if len(ids) != 1:
+            raise ValueError(f"{text!r} is not a single token of this model.")
+        return ids[0]
+
     def token_strings(self, ids: list[int]) -> list[str]:
         return [self._tokenizer.id_to_token(token) for token in ids]
 
@@ -50,15 +56,15 @@ class Model:
         """Return random output tokens, which are always the same for the same prompt."""
         return random.Random(repr(prompt)).choices(list(self.answer_texts), k=length)
 
-    def chat_ids(self, body: Json, template: str | None, max_len: int) -> list[int]:
-        """Tokenize a chat request. A `template` overrides the model's own."""
+    def chat_ids(self, body: Json, template: str | None, max_len: int, image_token: str | None = None) -> list[int]:
+        """Tokenize a chat request. A `template` overrides the model's own. Each image becomes one `image_token`."""
         if not template and body.get("tools"):
             template = self._templates.get("tool_use")
         if not template:
             template = self._templates.get("default")
         if not template:
             raise ValueError("This model has no chat template.")
-        text = render_chat(template, body, self._special_tokens)
+        text = render_chat(template, body, self._special_tokens, image_token)
         return self._text_ids(text, body, body.get("add_special_tokens", False), max_len)
 
     def completion_ids(self, body: Json, max_len: int) -> list[list[int]]:

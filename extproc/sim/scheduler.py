@@ -5,11 +5,12 @@ Prefill serves one request at a time in order of arrival, so a queue forms under
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from extproc.sim.blocks import Allocation, BlockCache, Event
 from extproc.sim.config import EngineConfig
+from extproc.sim.images import Image
 
 
 @dataclass(eq=False)
@@ -21,18 +22,27 @@ class Job:
     adapter: str | None
     salt: str | None
     cached_tokens: int = 0
+    images: Sequence[Image] = ()
 
 
 class Scheduler:
-    """Queues jobs for the prefix cache, paces their tokens, and keeps the counts that `/metrics` shows."""
+    """Queues jobs for one rank's cache, paces their tokens, and keeps the counts that `/metrics` shows."""
 
     def __init__(self, config: EngineConfig, publish: Callable[[list[Event]], None], gate: asyncio.Event) -> None:
-        self.cache = BlockCache(config.num_blocks, config.block_size, prefix_caching=config.prefix_caching)
+        self.cache = BlockCache(
+            config.num_blocks,
+            config.block_size,
+            prefix_caching=config.prefix_caching,
+            groups=config.groups,
+            retention_interval=config.retention_interval,
+            speculation=config.speculation,
+        )
         self.started = time.time()
         self.waiting: set[Job] = set()
         self.running: set[Job] = set()
         self.queried_tokens = 0
         self.hit_tokens = 0
+        self.decode_steps = 0
         # vLLM has one series for each combination of running and waiting adapters, and never removes any. The value is
         # the time at which that combination last occurred, so the highest value marks the current one.
         self.adapter_states = {("", ""): self.started}
@@ -68,7 +78,7 @@ class Scheduler:
         As in vLLM, the prompt's blocks are stored and announced when its prefill starts, not when it ends.
         """
         while True:
-            allocation = self.cache.admit(job.prompt, job.adapter, job.salt, max_tokens=len(job.output))
+            allocation = self.cache.admit(job.prompt, job.adapter, job.salt, job.images, max_tokens=len(job.output))
             if allocation is not None:
                 break
             self._blocks_released.clear()
@@ -92,6 +102,7 @@ class Scheduler:
             await asyncio.sleep(due - time.monotonic())
             await self._gate.wait()
             self.cache.extend(allocation, job.output[position - 1])
+            self.decode_steps += 1
             self._publish(self.cache.take_events())
             await on_token(position)
 

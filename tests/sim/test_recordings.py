@@ -27,7 +27,8 @@ def renumbered(batches):
     for event in (event for batch in batches for event in batch if "block_hashes" in event):
         event["block_hashes"] = [seen.setdefault(h, (type(h), len(seen))) for h in event["block_hashes"]]
         if "parent_block_hash" in event:
-            event["parent_block_hash"] = seen[event["parent_block_hash"]]
+            parent = event["parent_block_hash"]  # A window group may name a parent that it never stored.
+            event["parent_block_hash"] = seen.setdefault(parent, (type(parent), len(seen)))
     return batches
 
 
