@@ -24,17 +24,23 @@ class Allocation:
 
     def hash_full_blocks(self, size: int, lookahead: int) -> None:
         """Hash the blocks that have become full. Each hash also covers the next `lookahead` tokens."""
+        parent = self.hashes[-1] if self.hashes else None
         for position in range(len(self.hashes), (len(self.tokens) - lookahead) // size):
-            parent = self.hashes[-1] if position else None
             tokens = self.tokens[position * size : (position + 1) * size + lookahead]
             # As in vLLM, an adapter and a salt of the same name have the same extra keys but different hashes.
             content: tuple[object, ...] = (parent, tokens, self.adapter, self.salt)
             if self.images:
                 content += tuple(self._image_keys(position, size))
-            self.hashes.append(hashlib.sha256(repr(content).encode()).digest())
+            parent = hashlib.sha256(repr(content).encode()).digest()
+            self.hashes.append(parent)
 
-    def extra_keys(self, position: int, size: int) -> ExtraKeys | None:
-        """What an event lists besides a block's tokens: the adapter, the images in it, and the salt for the first."""
+    def extra_keys(self, positions: list[int], size: int) -> list[ExtraKeys | None]:
+        """What an event lists besides each block's tokens: the adapter, its images, and the salt for the first."""
+        if not (self.adapter or self.images or self.salt):
+            return [None] * len(positions)
+        return [self._block_keys(position, size) for position in positions]
+
+    def _block_keys(self, position: int, size: int) -> ExtraKeys | None:
         keys: ExtraKeys = []
         if self.adapter:
             keys.append(self.adapter)

@@ -208,7 +208,7 @@ class BlockCache:
             parent=allocation.hashes[filled.start - 1] if filled.start else None,
             tokens=allocation.tokens[filled.start * size : filled.stop * size],
             adapter=allocation.adapter,
-            extra_keys=[allocation.extra_keys(position, size) for position in kept],
+            extra_keys=allocation.extra_keys(kept, size),
             group=index,
             lookahead=[[allocation.tokens[(position + 1) * size]] for position in kept] if self._lookahead else None,
         )
