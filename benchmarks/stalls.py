@@ -8,7 +8,7 @@ import uvloop
 
 from benchmarks.common import machine, show
 from benchmarks.testbed import TOKENIZER, Way
-from extproc.index.decoding import MAX_BATCH_BLOCKS, MAX_BATCH_BYTES, MAX_BATCH_RUNS
+from extproc.index.decoding import MAX_BATCH_BYTES, MAX_BATCH_RUNS
 from extproc.prompts.errors import MAX_JSON_VALUES, MAX_TOKENS
 from tests.support.command import serve
 from tests.support.fleets import payload, removed, stored
@@ -20,7 +20,7 @@ _PAGE_BYTES = 4 * 2**20 - 2**10
 
 
 def messages() -> dict[str, bytes]:
-    hashes, arrays = list(range(1, MAX_BATCH_BLOCKS + 1)), [[]] * (MAX_BATCH_BYTES - 1000)
+    hashes, arrays = list(range(1, 2**17 + 1)), [[]] * (MAX_BATCH_BYTES - 1000)
     return {
         "8 million empty events": payload(*arrays),
         "8 million empty arrays in one event": payload(stored([1] * 16, extra_keys=[arrays])),

@@ -105,7 +105,7 @@ class CacheTraits:
 
     match_unit: int | None = None  # vLLM's --prefix-match-unit.
     chunk_tokens: int | None = None  # The model's attention_chunk_size.
-    speculates: bool | None = None  # Whether it uses any kind of speculative decoding. None is unknown.
+    speculates: bool = False  # Whether its metrics show any kind of speculative decoding.
     drops_block: bool | None = None  # Whether a hit loses its last block, as with EAGLE. None is to be learned.
     offload_tokens: int = 0  # The size of its offload tiers.
 

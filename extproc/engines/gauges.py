@@ -31,7 +31,7 @@ class Gauges:
     match_unit: int | None = None
     offload_tokens: int = 0  # The size of the offload tiers that the engine itself runs.
     connector_tokens: int = 0  # The assumed size of whatever else has given it cache hits.
-    speculates: bool | None = None
+    speculates: bool = False
     unreported_groups: bool = False
     ranks: tuple[int, ...] = ()  # The data-parallel ranks on the page. Every other field is of one of them.
     prefix_caching: bool | None = None
@@ -127,7 +127,7 @@ def parse(page: str, rank: int | None = None) -> Gauges:
         match_unit=_count(cache.get("prefix_match_unit")),
         offload_tokens=_count(samples.largest("offload_tokens")) or _offload_tokens(cache, block_size or 0, gpu_tokens),
         connector_tokens=_UNKNOWN_OFFLOAD_FACTOR * gpu_tokens if external_hit else 0,
-        speculates="drafts" in samples.by_name if hit is not None else None,
+        speculates="drafts" in samples.by_name,
         unreported_groups=bool(samples.largest("unreported_groups")),
         ranks=samples.ranks,
         prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),

@@ -20,6 +20,7 @@ The modules:
     blocks        One endpoint's block table, and how events change it.
     layout        Learns the engine's cache groups, and says what a hit needs in each. vLLM's rules are here.
     groups        One endpoint's table for sliding-window, chunked and Mamba groups.
+    loose         Blocks that wait for a moment for the prompt that places them.
     hybrids       The lookup for endpoints that have such groups, speculative decoding or offload chunks.
     anchors       Works out a parent block that no event announced, from the prompts in flight.
     history       Blocks that were routed to an endpoint and that no event has reported.

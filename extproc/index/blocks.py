@@ -35,6 +35,7 @@ from extproc.index.events import RUN, PackedEvents, Tier
 from extproc.index.holders import CPU, GPU, STALE, STORAGE, FlagWriter, Holders
 from extproc.index.kernels import ENTRY, STALE_COLUMN
 from extproc.index.keys import BlockHasher
+from extproc.index.loose import LooseBlocks
 from extproc.index.table import Table, distinct
 from extproc.types import BlockKeys, Tokens, Words, keys_of
 
@@ -83,9 +84,12 @@ class _WorkingCopy:
 class BlockTable:
     """Maps one endpoint's keyed engine hashes to ENTRY records, and writes every change through to `Holders`."""
 
-    def __init__(self, slot: int, hasher: BlockHasher, holders: Holders, vote_on_drop: Callable[[int], None]) -> None:
+    def __init__(
+        self, slot: int, hasher: BlockHasher, holders: Holders, loose: LooseBlocks, vote_on_drop: Callable[[int], None]
+    ) -> None:
         self._hasher = hasher
         self._writer = FlagWriter(holders, slot, _OWN_FLAGS)
+        self._loose = loose
         self._vote_on_drop = vote_on_drop
         self._plain_root = hasher.root(None, None)
         self._table = Table(ENTRY)
@@ -163,6 +167,12 @@ class BlockTable:
         self._overwrite(keyed_hashes, entries)
         self._apply_count = int(entries["age"].max(initial=0))
 
+    def set_states(self, keyed_hashes: Words, states: Words) -> None:
+        """Say which blocks these are, if the table has them."""
+        _, entries = self._table.read(keyed_hashes)
+        entries["state"] = states
+        self._overwrite(keyed_hashes, entries)
+
     def mark_stale(self) -> None:
         """Mark every block on the GPU as stale, and forget the offloaded copies."""
         keyed_hashes, entries = self._table.items()
@@ -236,6 +246,11 @@ class BlockTable:
             # When the whole block is filled, the engine removes the part and stores it again.
             is_known = bool(working.entries["state"][rows, 0].all())
             parent_state = None if is_known else self.anchors.parent_state(tokens, block_size, working.in_flight)
+            if not is_known and not parent_state:
+                # It gets a state that no prompt leads to, so that its copies are counted until its prompt is known.
+                working.entries["state"][rows] = working.keyed_hashes[rows, None]
+                self._loose.add(working.keyed_hashes[rows], tokens, block_size)
+                is_known = True
         else:
             if working.searches_left and tier == Tier.GPU and not copies.item(parent, Tier.GPU):
                 # Only the blocks that depend on tokens alone can be compared with a prompt.
@@ -263,8 +278,8 @@ class BlockTable:
         if copies.item(rows.item(0), Tier.GPU):
             if not copies.item(rows.item(1), Tier.GPU):
                 self._vote_on_drop(1)
-        elif self._apply_count - entries["age"].item(parent) > _STEPS_OF_ONE_REQUEST:
-            self._vote_on_drop(-1)
+        else:
+            self._vote_on_drop(-1 if self._apply_count - entries["age"].item(parent) > _STEPS_OF_ONE_REQUEST else 0)
 
     def _search_anchor(self, working: _WorkingCopy, row: int, tokens: Tokens, block_size: int) -> None:
         """If a prompt in flight shows which block these tokens follow, store that block in `row` as an anchor."""

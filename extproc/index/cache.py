@@ -14,6 +14,7 @@ from extproc.index.kernels import ENTRY
 from extproc.index.keys import BlockHasher
 from extproc.index.layout import LayoutLearner
 from extproc.index.layout_kernels import GROUP_ENTRY, NO_GROUP
+from extproc.index.loose import LooseBlocks
 from extproc.index.snapshot import Position, Snapshot
 from extproc.types import BlockKeys, CacheTraits, Clock, Words, keys_of
 
@@ -39,8 +40,9 @@ class EndpointCache:
         self._clock = clock
         self.learner = LayoutLearner()
         self.layout = self.learner.layout
-        self.blocks = BlockTable(slot, hasher, holders, self.learner.vote_on_drop)
-        self.groups = GroupTable(slot, hasher, group_holders, self.blocks.anchors)
+        self._loose = LooseBlocks(hasher, clock)
+        self.blocks = BlockTable(slot, hasher, holders, self._loose, self.learner.vote_on_drop)
+        self.groups = GroupTable(slot, hasher, group_holders, self.blocks.anchors, self._loose)
         self.history = History(slot, holders)
         self.offloaded = History(slot, holders, OFFLOADED)
         self.adapters: set[bytes] = set()  # The chain roots of the LoRA adapters that events have named.
@@ -95,6 +97,12 @@ class EndpointCache:
                 stored_keys.append(self._apply_packed(event, in_flight))
             self._follow_layout()
         return np.concatenate(stored_keys)
+
+    def place_late(self, prompt: BlockKeys) -> None:
+        """Take a prompt that another replica routed here, whose events may have come already."""
+        if not self.layout.lookahead and (placed := self._loose.place(prompt, self.layout.drops_block)):
+            self.blocks.set_states(*placed)
+            self.groups.set_states(*placed)
 
     def remember(self, prompts: Sequence[Words]) -> None:
         """Add the block keys of routed prompts to history. The oldest prompt must come first."""
@@ -172,6 +180,7 @@ class EndpointCache:
         cutoff = self._clock() - HISTORY_SECONDS
         self.history.expire(cutoff)
         self.offloaded.expire(cutoff)
+        self._loose.expire()
         if self._stale_since is not None and self._stale_since < cutoff:
             self._stale_since = None
             self.blocks.drop_stale()
@@ -189,7 +198,7 @@ class EndpointCache:
         step = Step.of(events, self._hasher, in_flight)
         for column in self.learner.free_ignored_columns():
             self.groups.take_column(column)
-        followed, columns, group_count = self.learner.learn(step.runs, events.lookahead)
+        followed, columns, group_count = self.learner.learn(step.runs, events.lookahead, len(events.lookaheads))
         self._follow_layout()
         layout = self.layout
         for adapter, _ in events.roots.values():

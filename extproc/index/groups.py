@@ -21,6 +21,7 @@ from extproc.index.holders import FlagWriter, Holders
 from extproc.index.keys import BlockHasher
 from extproc.index.layout import Layout
 from extproc.index.layout_kernels import GROUP_ENTRY
+from extproc.index.loose import LooseBlocks
 from extproc.index.table import Table
 from extproc.types import BlockKeys, Tokens, Words, keys_of
 
@@ -44,7 +45,8 @@ class _Store:
 class GroupTable:
     """Maps keyed engine hashes to GROUP_ENTRY records, and writes to the pool's second `Holders` table."""
 
-    def __init__(self, slot: int, hasher: BlockHasher, holders: Holders, anchors: Anchors) -> None:
+    def __init__(self, slot: int, hasher: BlockHasher, holders: Holders, anchors: Anchors, loose: LooseBlocks) -> None:
+        self._loose = loose
         self._slot = slot
         self._hasher = hasher
         self._holders = holders
@@ -95,6 +97,14 @@ class GroupTable:
         self.trim(0)
         self._commit(keyed_hashes, np.zeros(len(entries), GROUP_ENTRY), entries)
         self._apply_count = int(entries["age"].max(initial=0))
+
+    def set_states(self, keyed_hashes: Words, states: Words) -> None:
+        """Say which blocks these are, if the table has them."""
+        _, before = self._table.read(keyed_hashes)
+        after = before.copy()
+        after["state"] = states
+        after["key"] = keys_of(states)
+        self._commit(keyed_hashes, before, after)
 
     def trim(self, limit: int) -> None:
         """Keep only the newest `limit` entries."""
@@ -155,14 +165,19 @@ class GroupTable:
                 placements += 1
                 in_flight = step.in_flight if placements <= _MAX_PLACEMENTS else ()
                 store = _Store(rows, parent, step.events.roots.get(index, (None, None)), run_tokens, size)
-                self._place(store, states, in_flight, layout)
+                is_certain = self._place(store, states, in_flight, layout)
+                if blocks and not is_certain:
+                    self._loose.add(step.keyed_hashes[rows], run_tokens, size)
 
-    def _place(self, store: _Store, states: Words, in_flight: Sequence[BlockKeys], layout: Layout) -> None:
-        """Work out the state of every block that the store's tokens cover, and then which of those it lists."""
+    def _place(self, store: _Store, states: Words, in_flight: Sequence[BlockKeys], layout: Layout) -> bool:
+        """Work out the state of every block that the store's tokens cover, and then which of those it lists.
+
+        Returns False if that was a guess.
+        """
         size = store.block_size
         covered = self._covered_states(store, states, in_flight)
         if covered is None:
-            return
+            return False
         end = len(covered)
         if known := [place for place, row in enumerate(store.rows.tolist()) if states[row, 0]]:
             matches = np.flatnonzero(covered[:, 0] == states[store.rows[known[-1]], 0])
@@ -175,6 +190,8 @@ class GroupTable:
         if len(store.rows) <= end <= len(covered):
             unknown = states[store.rows, 0] == 0
             states[store.rows[unknown]] = covered[end - len(store.rows) : end][unknown]
+        is_whole = len(store.rows) == len(covered) and (store.parent is None or bool(states[store.parent, 0]))
+        return is_whole or any(covered[-1, 0] in prompt.states[:, 0] for prompt in in_flight)
 
     def _covered_states(self, store: _Store, states: Words, in_flight: Sequence[BlockKeys]) -> Words | None:
         if store.parent is None:

@@ -34,7 +34,7 @@ class HybridLookup:
         old = self._layouts.pop(slot, None)
         if layout:
             self._layouts[slot] = layout
-        if layout is old or layout == old or all(each is None or each.is_plain for each in (old, layout)):
+        if layout is old or layout == old or not (self.in_use or (layout and not layout.is_plain)):
             return
         self._rules = np.pad(self._rules, ((0, max(slot + 1 - len(self._rules), 0)), (0, 0)))
         if layout:
@@ -44,7 +44,11 @@ class HybridLookup:
             if not known.is_plain:
                 by_shape.setdefault((known.unit, known.lookahead), []).append(each)
         self._slots = {shape: np.array(slots, np.intp) for shape, slots in by_shape.items()}
-        self._keeps_few = np.array([each for each, known in self._layouts.items() if known.keeps_few], np.intp)
+        keeps_few = [each for each, known in self._layouts.items() if known.keeps_few]
+        if keeps_few:
+            # An endpoint that has stored nothing yet probably runs the same model.
+            keeps_few += [each for each, known in self._layouts.items() if not known.main and not known.others]
+        self._keeps_few = np.array(keeps_few, np.intp)
         self.in_use = bool(by_shape)
 
     def correct(
@@ -52,7 +56,7 @@ class HybridLookup:
     ) -> None:
         """Replace these endpoints' columns of the overlap."""
         width = overlap.cached.shape[1]
-        reach = np.zeros_like(overlap.cached)
+        reach = overlap.expected.copy()
         hits = np.empty((3, width))
         for (unit, lookahead), slots in self._slots.items():
             for row, blocks in enumerate(block_keys(keys, unit)):

@@ -31,6 +31,7 @@ from extproc.index.layout_kernels import (
     LAYER,
     MATCH_UNIT,
     MAX_CLASSES,
+    MAX_DROP_SCORE,
     MAX_GROUPS,
     NO_GROUP,
     OVERFLOW,
@@ -43,8 +44,7 @@ from extproc.types import CacheTraits
 _DEFAULT_BLOCK_SIZE = 16
 _ACTIVE_SHARE = 0.25
 _RESTORED_COVERAGE = 128
-# The evidence that it takes to believe in a dropped block, by whether the engine's metrics show speculative decoding.
-_DROP_SCORE_NEEDED = {True: 1, None: 2, False: 4}
+_DROP_SCORE_WITHOUT_METRICS = 4  # One hit is evidence enough of a dropped block if the metrics show speculation.
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -129,7 +129,9 @@ class LayoutLearner:
             self.traits = traits
             self._rebuild()
 
-    def learn(self, runs: NDArray[np.void], lookahead: int) -> tuple[NDArray[np.bool_], NDArray[np.int64], int]:
+    def learn(
+        self, runs: NDArray[np.void], lookahead: int, blocks_with_lookahead: int
+    ) -> tuple[NDArray[np.bool_], NDArray[np.int64], int]:
         """Returns which runs are the main group's, each run's column or -1, and how many groups have been seen."""
         followed = np.empty(len(runs), bool)
         columns = np.empty(len(runs), np.int64)
@@ -137,6 +139,8 @@ class LayoutLearner:
         changed, groups, stores = kernels.tally_runs(
             runs, self._tally, self._tiers, self._facts, self._described_size, main_id, followed, columns
         )
+        if 2 * blocks_with_lookahead < stores:
+            lookahead = 0
         if stores and lookahead != self._lookahead:
             self._lookahead = lookahead
             changed = True
@@ -147,14 +151,20 @@ class LayoutLearner:
         return followed, columns, groups
 
     def vote_on_drop(self, vote: int) -> None:
-        """+1 is a prompt whose last cached block was computed again, and -1 is one that went on straight after it."""
+        """Take a store that follows a cached block.
+
+        With +1 it computed the next cached block again, and with -1 it did not. With 0 it did not, but it may only be
+        the next step of the request that stored that block.
+        """
         layout = self.layout
-        has_windows = any(group.kind is Kind.WINDOW for group in layout.others)
-        if vote > 0 and layout.keeps_few and (has_windows or not self.traits.speculates):
-            return  # Such an engine often computes a cached block again, because it kept no window or state there.
-        score = kernels.clamp_score(self._facts.item(DROP_SCORE) + vote)
-        if score != self._facts.item(DROP_SCORE):
-            self._facts[DROP_SCORE] = score
+        if vote > 0 and layout.keeps_few:
+            # Such an engine often computes a cached block again, because it kept no window or state there.
+            vote = int(bool(self.traits.speculates) and all(group.kind is not Kind.WINDOW for group in layout.others))
+        elif vote <= 0 and not self.traits.speculates:
+            vote = -2 * MAX_DROP_SCORE  # With no sign of speculation in the metrics, any doubt decides.
+        score = min(max(self._facts.item(DROP_SCORE) + vote, -MAX_DROP_SCORE), MAX_DROP_SCORE)
+        self._facts[DROP_SCORE] = score
+        if layout.drops_block != self._drops_block():
             self._rebuild()
 
     def free_ignored_columns(self) -> list[int]:
@@ -184,6 +194,11 @@ class LayoutLearner:
             self._tally[0, [GROUP_ID, SIZE, COVERED]] = (main_id, block_size, _RESTORED_COVERAGE)
         self._rebuild()
 
+    def _drops_block(self) -> bool:
+        needed = 1 if self.traits.speculates else _DROP_SCORE_WITHOUT_METRICS
+        learned = self._facts.item(DROP_SCORE) >= needed
+        return not self._lookahead and (learned if self.traits.drops_block is None else self.traits.drops_block)
+
     def _active_columns(self) -> list[int]:
         covered = self._tally[:, COVERED].tolist()
         least = max(max(covered) * _ACTIVE_SHARE, 1)
@@ -205,16 +220,13 @@ class LayoutLearner:
             if all(group.kind is Kind.MAMBA or group.kind.is_dense for group in checked):
                 alignment = unit
 
-        drops_block = self.traits.drops_block
-        if drops_block is None:
-            drops_block = self._facts.item(DROP_SCORE) >= _DROP_SCORE_NEEDED[self.traits.speculates]
         self.layout = Layout(
             unit,
             alignment,
             main,
             others=tuple(checked),
             unchecked=tuple(group for group in others if group not in checked),
-            drops_block=drops_block and not self._lookahead,
+            drops_block=self._drops_block(),
             lookahead=self._lookahead,
             keeps_few=bool(main) and any(self._tally[group.columns[0], SKIPS] for group in checked),
             offload_chunks={tier: size for tier in Tier if (size := self._tiers.item(tier, SIZE))},

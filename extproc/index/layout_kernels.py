@@ -36,7 +36,7 @@ _MAX_VOTES = 32
 _MAX_VOTES_OF_A_RUN = 4
 _MAX_COVERAGE_OF_A_RUN = 128  # This keeps one long event from outweighing many short ones.
 _COVERAGE_MEMORY = 4096
-_MAX_DROP_SCORE = 6
+MAX_DROP_SCORE = 6
 _MAX_COPIES = 255
 _GPU = int(Tier.GPU)
 _KIND_MASK = 2**KIND_BITS - 1
@@ -53,11 +53,6 @@ OutGroupEntries = Annotated[Array, array_of(GROUP_ENTRY, written=True)]
 
 
 # Section 1: learning the layout.
-
-
-@kernel
-def clamp_score(score: int) -> int:
-    return min(max(score, -_MAX_DROP_SCORE), _MAX_DROP_SCORE)
 
 
 @helper
@@ -121,7 +116,7 @@ def _tally_store(run: Any, tally: Array, column: int, facts: Array, described_si
         for earlier in range(column):
             is_first_of_its_kind &= tally[earlier, LAYER] != row[LAYER]
         if kind == _WINDOW and is_first_of_its_kind:
-            score = min(max(facts[DROP_SCORE] + _window_vote(run), -_MAX_DROP_SCORE), _MAX_DROP_SCORE)
+            score = min(max(facts[DROP_SCORE] + _window_vote(run), -MAX_DROP_SCORE), MAX_DROP_SCORE)
             changed |= score != facts[DROP_SCORE]
             facts[DROP_SCORE] = score
     row[COVERED] += min(run["tokens"], _MAX_COVERAGE_OF_A_RUN)
@@ -142,7 +137,7 @@ def tally_runs(
     followed: OutMask,
     columns: OutNumbers,
 ) -> tuple[int, int, int]:
-    """Returns whether the layout may have changed, the number of groups, and the number of stores on the GPU."""
+    """Returns whether the layout may have changed, the number of groups, and about how many blocks one stored."""
     changed = False
     stores = 0
     for index in range(len(runs)):
@@ -169,7 +164,8 @@ def tally_runs(
             columns[index] = free
             tally[free, GROUP_ID] = run["group"]
             changed = True
-        stores += run["blocks"] > 0
+        if followed[index] or main_id == NO_GROUP:
+            stores = stores + run["blocks"] if followed[index] else max(stores, run["blocks"])
         changed |= _tally_store(run, tally, columns[index], facts, described_size)
     groups = 0
     for column in range(len(tally)):
@@ -293,7 +289,7 @@ def find_hits(
         # Only a model with several groups can take its dropped block from the one that has the prompt's last token.
         limit = len(group_numbers) if drops and has_several_groups else min(most, len(group_numbers))
         known = 0
-        top = min(most, limit)
+        top = min(most, limit) if main_step or rule[_FIRST_CLASS - 1] else 0
         if main_step:
             known = _dense_reach(main_rows, main_numbers, slot, RESIDENT, main_step, alignment, limit)
             top = min(top, known - drops * min(main_step, alignment))

@@ -95,7 +95,7 @@ def _compare(ours: Tokens, theirs: Tokens, items: Sequence[RenderedItem]) -> lis
     expansions = []
     here = 0
     there = 0
-    for item in items:
+    for item, next_offset in zip(items, [*(each.offset for each in items[1:]), len(theirs)], strict=False):
         common = _common_length(ours[here:], theirs[there : max(item.offset, there)])
         position = here + common
         start = there + common
@@ -103,8 +103,8 @@ def _compare(ours: Tokens, theirs: Tokens, items: Sequence[RenderedItem]) -> lis
             break
         following = ours[position + 1 : position + 1 + _TOKENS_TO_COMPARE]
         item_end = item.offset + item.length
-        ends = range(item_end, item_end + _MAX_WRAPPING_TOKENS)
-        end = max(ends, key=lambda end, following=following: _common_length(following, theirs[end:]))  # type: ignore[misc]
+        ends = range(item_end, max(min(item_end + _MAX_WRAPPING_TOKENS, next_offset), item_end) + 1)
+        end = item_end + int(np.argmax([_common_length(following, theirs[each:]) for each in ends]))
         is_wrapped = (start, end) != (item.offset, item_end)
         neighbours = _neighbours(ours, position) if is_wrapped else None
         ids = theirs[start:end].copy()

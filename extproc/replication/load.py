@@ -133,6 +133,7 @@ class SharedLoad:
             states = np.frombuffer(shared.states, np.uint64).reshape(-1, 2)
             blocks = BlockKeys(states, shared.block_size, shared.tokens)
             # The engine's events for this prompt may have reached us before this message did.
+            self._index[endpoint].place_late(blocks)
             confirmed = self._index.resident(endpoint, blocks)
             done = max(shared.done, confirmed * shared.block_size)
             prompts.append(InFlightPrompt(endpoint, blocks, shared.exact, confirmed, done))

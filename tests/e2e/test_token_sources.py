@@ -175,3 +175,16 @@ async def test_an_sglang_engine_with_pages_of_one_token(rig, newer):
     await picker.settled(engine)
     assert await picker.holds("/generate", {"input_ids": tokens, "cache_salt": "t"}) == {engine.address: 49}
     assert await picker.holds("/generate", {"input_ids": tokens}) == {engine.address: 0}
+
+
+@pytest.mark.parametrize(("render", "source"), [(True, "engine"), (False, "approximate")])
+async def test_chats_of_gpt_oss_are_never_tokenized_by_its_template(rig, tmp_path, render, source):
+    folder = shutil.copytree(rig.model, tmp_path / "gpt-oss-20b")
+    (folder / "config.json").write_text('{"model_type": "gpt_oss"}')
+    _, picker, _ = await rig.pool(1, model=str(folder), render=render, settings={"tokenizer": str(folder)})
+
+    async def sources():
+        bodies = {CHAT: chat(text(20)), COMPLETIONS: completion(text(20))}
+        return [(await picker.explain(*each))["token_source"] for each in bodies.items()] == [source, "local"]
+
+    await until(sources)

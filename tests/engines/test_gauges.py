@@ -18,13 +18,47 @@ sglang:cached_tokens_total{model_name="m",cache_source="host"} 100.0
 
 def test_the_recorded_vllm_pages():
     plain = parse((RECORDINGS / "metrics.txt").read_text())
-    assert plain == Gauges(1798177251.11, 32, 128, True, 15958, 4928, 0, 0, 0, generated=173)
+    assert plain == Gauges(
+        1798177251.11,
+        32,
+        128,
+        4096,
+        ranks=(0,),
+        prefix_caching=True,
+        queried=15958,
+        hit=4928,
+        running=0,
+        waiting=0,
+        usage=0,
+        generated=173,
+    )
     adapters = parse((RECORDINGS / "metrics-lora.txt").read_text())
     assert (adapters.max_adapters, adapters.active_adapters) == (1, set())
 
 
+def test_each_rank_has_its_own_gauges_and_its_share_of_the_blocks():
+    page = (RECORDINGS / "models/metrics-ranks.txt").read_text()
+    readings = [parse(page, rank) for rank in (None, 0, 1)]
+    assert [(each.ranks, each.blocks, each.hit) for each in readings] == [((0, 1), 256, 11488)] * 2 + [
+        ((0, 1), 256, 7904)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("labels", "tokens"),
+    [
+        ('num_cpu_blocks="500"', 8000),
+        ('kv_offloading_size="2.0",kv_cache_memory_bytes="1073741824"', 3200),
+        ('kv_offloading_size="2"', 6400),
+        ('kv_offloading_size="None"', 0),
+    ],
+)
+def test_the_size_of_an_offload_tier(labels, tokens):
+    assert parse(f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="100",{labels}}} 1').offload_tokens == tokens
+
+
 def test_an_sglang_page():
-    assert parse(SGLANG) == Gauges(None, 1, 161721, None, 900, 400, 3, 2, 0.25)
+    assert parse(SGLANG) == Gauges(None, 1, 161721, queried=900, hit=400, running=3, waiting=2, usage=0.25)
 
 
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1", "x", ""])

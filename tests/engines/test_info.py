@@ -42,4 +42,5 @@ async def test_a_model_list(length, context):
     ],
 )
 async def test_reported_event_ports(answers, ports):
-    assert await read_ports(answering(answers), RANK_1) == ports
+    reported = await read_ports(answering(answers), RANK_1)
+    assert (reported and reported[:2]) == ports

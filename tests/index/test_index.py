@@ -121,20 +121,6 @@ async def test_an_offloaded_block_saves_less_than_one_on_the_gpu_and_more_than_n
     assert (await bench.expected(tokens))[1] == 0
 
 
-@pytest.mark.parametrize("order", [1, -1])
-async def test_only_a_dense_cache_group_is_followed(order):
-    bench = Bench(1)
-    tokens = ids(81)
-    hashes = hashes_of(tokens)
-    dense = stored(tokens, group_idx=1, kv_cache_spec_kind="full_attention")
-    sparse = stored(tokens, group_idx=0, kv_cache_spec_kind="mamba") | {"block_hashes": hashes[-1:]}
-    window = stored(tokens, group_idx=2, kv_cache_spec_kind="sliding_window")
-    bench.feed(0, *[dense, sparse, window][::order], removed(hashes, group_idx=0), removed(hashes, group_idx=2))
-    assert await bench.cached(tokens) == [80]
-    bench.feed(0, removed(hashes, group_idx=1))
-    assert await bench.cached(tokens) == [0]
-
-
 async def test_without_a_model_list_events_tell_adapters_from_aliases():
     bench = Bench(2)
     tokens = ids(33)

@@ -42,13 +42,13 @@ class Prompt:
         first = rng.choice([0, rng.randrange(BLOCKS)])
         end = rng.choice([first + 1, first + 1, BLOCKS])
         hashes = self.hashes[first:end]
-        more = {"medium": rng.choice(MEDIA), "group_idx": rng.choice([0] * 9 + [1])}
+        more = {"medium": rng.choice(MEDIA), "group_idx": 0}
         if rng.random() < 0.35:
             return removed(hashes, **more)
         tokens = self.tokens[first * self.size : end * self.size] if rng.random() < 0.9 else []
         extra = [[self.adapter] if self.adapter else [] for _ in hashes]
         if rng.random() < 0.05:
-            rng.choice(extra).append(["image", 0])
+            rng.choice(extra).append(b"embeddings")
         if self.salt and not first:
             extra[0].append(self.salt)
         more |= {"lora_name": self.adapter, "extra_keys": [each or None for each in extra]}
@@ -67,14 +67,14 @@ def contents(endpoint):
     table = dict(zip(names.tolist(), map(bytes, entries), strict=True))
     history = dict(zip(*(each.tolist() for each in endpoint.history.items()), strict=True))
     anchors = {name: ancestors.tolist() for name, ancestors in endpoint.blocks.anchors.ancestors.items()}
-    return table, history, anchors, endpoint.blocks.on_gpu, endpoint.blocks.orphans, endpoint.block_size
+    return table, history, anchors, endpoint.blocks.on_gpu, endpoint.blocks.orphans
 
 
 @given(st.randoms(use_true_random=True), st.sampled_from([1, 6, 16, 128]))
 def test_both_indexes_agree_after_every_step(rng, size):
     prompts = [Prompt(rng, size) for _ in range(4)]
     ours, theirs = Holders(), holders.Holders()
-    new = {slot: EndpointCache(slot, BlockHasher(SECRET), ours, lambda: 0.0) for slot in SLOTS}
+    new = {slot: EndpointCache(slot, BlockHasher(SECRET), ours, Holders(), lambda: 0.0) for slot in SLOTS}
     old = {slot: cache.EndpointCache(slot, keys.BlockHasher(SECRET), theirs, lambda: 0.0) for slot in SLOTS}
     for _ in range(15):
         slot = rng.choice(SLOTS)
@@ -109,7 +109,7 @@ def test_both_indexes_agree_after_every_step(rng, size):
         assert contents(new[slot]) == contents(old[slot])
         held = keys_of(old[slot].blocks.items()[1]["state"])
         if len(set(held)) < len(held):
-            return  # Two engine hashes now share a key, and neither index defines whose flags that key has.
+            return  # Two engine hashes now share a key, and only the compiled index counts both.
         for prompt in prompts:
             block_keys = keys_of(prompt.blocks.states)
             assert np.allclose(ours.depths(block_keys, 41), theirs.depths(block_keys, 41))

@@ -51,7 +51,7 @@ def model(request):
     return load_tokenizer(SMOL, template)
 
 
-@pytest.mark.parametrize("shape", [chat, audio, responses, messages, generate])
+@pytest.mark.parametrize("shape", [chat, audio, responses, messages])
 async def test_blocks_are_exact_up_to_the_first_item_and_history_knows_only_equal_media(model, shape):
     bench = Bench(1, model)
 
@@ -69,6 +69,15 @@ async def test_blocks_are_exact_up_to_the_first_item_and_history_knows_only_equa
     assert exact >= 128
     assert await overlap("cat") == (exact, (prompt.length - 1) // 16 * 16)
     assert await overlap("dog") == (exact, exact)
+
+
+async def test_a_request_that_gives_its_items_hashes_is_matched_exactly():
+    bench = Bench(1)
+    _, body = generate("cat")
+    extra_keys = [[["cat", 150 - start]] if 134 < start < 250 else None for start in range(0, 448, 16)]
+    bench.feed(0, stored(body["token_ids"], extra_keys=extra_keys))
+    cached = [(await bench.choose(request(*generate(item)))).overlap.cached.sum() for item in ("cat", "dog")]
+    assert cached == [448, 144]
 
 
 async def test_approximate_keys_tell_media_apart_too():

@@ -48,7 +48,7 @@ def test_a_prompt_counts_once_a_new_one_shares_an_unconfirmed_block_with_it(step
             if shared > prompt.confirmed * blocks.block_size:
                 expected[prompt.endpoint.slot] = max(expected[prompt.endpoint.slot], shared)
         found = [0, 0, 0]
-        for slots, shared in pending.shared(keys, 0):
+        for slots, shared, _ in pending.shared(keys, 0):
             for slot in slots:
                 found[slot] = max(found[slot], shared)
         assert found == expected

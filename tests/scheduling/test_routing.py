@@ -34,7 +34,7 @@ async def test_the_cost_is_the_formula_in_the_manual():
     def attention(start, end):
         return (end**2 - start**2) / 2 / 32_768
 
-    idle = dict.fromkeys(("queued", "overflow", "stall", "decode", "adapter"), 0)
+    idle = dict.fromkeys(("queued", "overflow", "stall", "decode", "adapter", "repeat"), 0)
     idle |= {"uncached": 360, "attention": attention(640, 1000), "drawn": 320 / 32, "crowding": 1000**0.5}
     busy = {
         "queued": 320,
@@ -45,6 +45,7 @@ async def test_the_cost_is_the_formula_in_the_manual():
         "decode": 256,
         "drawn": 0,
         "adapter": 1024,
+        "repeat": 0,
         "crowding": (2 * 1320) ** 0.5,
     }
     (formula,) = re.findall(r"^    (\(queued .*)$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)

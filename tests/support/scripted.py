@@ -17,7 +17,8 @@ class ScriptedEngine:
         self.port, self._first, self._listeners = free_port(), free_port(listeners + 1), listeners
         self.address = f"127.0.0.1:{self.port}"
         self._buffer, self._tells_start = deque(maxlen=replay_buffer), tells_start
-        self._middlewares = middlewares
+        self.middlewares = middlewares
+        self.events_port = self._first
         self.page, self.routes = "", []
 
     def spec(self, listener=0):
@@ -34,7 +35,7 @@ class ScriptedEngine:
             return web.json_response({}, headers={"x-sim-engine": self.address})
 
         self._open()
-        application = web.Application(middlewares=self._middlewares)
+        application = web.Application(middlewares=self.middlewares)
         application.add_routes([web.get("/metrics", metrics), web.post("/v1/completions", answer), *self.routes])
         self._runner = web.AppRunner(application, shutdown_timeout=0.1)
         await self._runner.setup()
