@@ -54,8 +54,8 @@ async def measure(filling: list[list[bytes]], scripts: list[list[bytes]], second
             return await play(picker, engines, scripts, seconds)
 
 
-async def rows(name: str, count: int, steps: int, prefill_every: int, options, released: Path | None):
-    traffic = [Traffic(seed) for seed in range(count)]
+async def rows(name: str, count: int, steps: int, prefill_every: int, groups: int, options, released: Path | None):
+    traffic = [Traffic(seed, groups) for seed in range(count)]
     filling = [each.filled() if steps else [] for each in traffic]
     before = sum(each.blocks for each in traffic)
     numbers = range(steps * options.seconds)
@@ -67,20 +67,21 @@ async def rows(name: str, count: int, steps: int, prefill_every: int, options, r
     old = released and sum(await measure(filling, scripts, options.seconds, 0, released))
     for workers in options.workers:
         spent = await measure(filling, scripts, options.seconds, workers, None)
-        row = [name, count, workers, f"{blocks / options.seconds:,.0f}", f"{sum(spent) / options.seconds:.3f}"]
+        row = [name, count, groups, workers, f"{blocks / options.seconds:,.0f}", f"{sum(spent) / options.seconds:.3f}"]
         row += [f"{spent[0] / options.seconds:.3f}", f"{blocks / sum(spent):,.0f}"]
-        yield row + ([f"{old / options.seconds:.3f}", f"{old / sum(spent):.1f}x"] if old else [])
+        yield row + ([f"{old / options.seconds:.3f}", f"{old / sum(spent):.2f}x"] if old else [])
 
 
 async def main(options) -> None:
     cases = [("Busy", count, STEPS_A_SECOND, STEPS_A_SECOND // 2) for count in options.engines or (8, 32, 64, 128)]
     if not options.engines:
         cases = [("Idle", 100, 0, 1), ("Only prefilling", 8, STEPS_A_SECOND, 1), *cases]
-    header = ["Engines", "Count", "Workers", "Blocks stored and removed a second", "Cores", "The router's cores"]
-    header.append("Blocks a second of CPU")
+    header = ["Engines", "Count", "Cache groups", "Workers", "Blocks stored and removed a second", "Cores"]
+    header += ["The router's cores", "Blocks a second of CPU"]
     if options.against:
         header += [f"Cores of {options.against}", "Gain"]
     with extracted(options.against) if options.against else contextlib.nullcontext() as released:
+        cases = [(*case, groups) for case in cases for groups in options.groups]
         table = [row for case in cases async for row in rows(*case, options, released)]
     show(f"Following a pool, on {machine()}", header, table)
 
@@ -90,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--against", metavar="REV", help="also measure this git revision's picker, in the same run")
     parser.add_argument("--workers", metavar="N", type=int, nargs="+", default=[0], help="give a row for each number")
     parser.add_argument("--engines", metavar="N", type=int, nargs="+", help="measure only busy pools of these sizes")
+    parser.add_argument("--groups", metavar="N", type=int, nargs="+", default=[1], help="the cache groups of the model")
     parser.add_argument("--seconds", type=int, default=10, help="how long each measurement takes")
     raise_open_files_limit()
     uvloop.run(main(parser.parse_args()))

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from extproc.index.decoding import decode
-from extproc.index.events import RUN, Kind, PackedEvents, pack
+from extproc.index.events import RUN, Event, Kind, PackedEvents, pack
 from extproc.index.prefix_index import Index
 from extproc.prompts import apis, media
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import as_ids
 from extproc.scheduling.pool import Pool
 from extproc.tokenization.files import load_tokenizer
-from extproc.types import CacheTraits, EndpointSpec, Prompt, RequestKeys
+from extproc.types import BlockKeys, CacheTraits, Endpoint, EndpointSpec, Prompt, RequestKeys
 
 _PROMPTS_REMEMBERED = 16
 
@@ -71,6 +71,7 @@ class PrefixIndex:
         self._scored: deque[RequestKeys] = deque(maxlen=_PROMPTS_REMEMBERED)
         self._index = Index(secrets.token_bytes(32), time.monotonic)
         self._pool = Pool(time.monotonic)
+        self._endpoints: dict[str, Endpoint] = {}
         self._pool.on_join.append(self._index.add)
         self._pool.on_leave.append(self._index.remove)
 
@@ -79,26 +80,19 @@ class PrefixIndex:
 
         Raises ValueError if some of it cannot be decoded, after applying the rest.
         """
-        spec = EndpointSpec(endpoint, 0)
-        self._pool.update([*(each.spec for each in self._pool), spec])
-        known = next(each for each in self._pool if each.spec == spec)
+        known = self._endpoints.get(endpoint) or self._add(endpoint)
         batch = decode(payload)
         cache = self._index[known]
-        cache.set_traits(self._traits)
-        events = list(pack(batch.events))
-        runs = [np.frombuffer(each.runs, RUN) for each in events if isinstance(each, PackedEvents)]
-        sparse_sizes = {size for each in runs for size in each["block_size"][each["layer"] > Kind.MLA].tolist() if size}
-        prompts = [
-            blocks for keys in self._scored for size in sparse_sizes for blocks in self._index.block_keys(keys, size)
-        ]
-        cache.apply(events, prompts)
+        is_plain = cache.layout.main and cache.layout.is_plain
+        cache.apply(batch.events, () if is_plain else self._likely_prompts(batch.events))
         self._index.changed(known)
         if batch.errors:
             raise ValueError(f"{batch.errors} of the payload's events cannot be decoded")
 
     def remove(self, endpoint: str) -> None:
         """Forget an endpoint, as when it leaves or its engine restarts."""
-        self._pool.update([each.spec for each in self._pool if each.spec.host != endpoint])
+        self._endpoints.pop(endpoint, None)
+        self._pool.update(each.spec for each in self._endpoints.values())
 
     def score(self, token_ids: Sequence[int], *, adapter: str | None = None, salt: str | None = None) -> dict[str, int]:
         """The `cached_tokens` that each endpoint would report. Raises TokenizeError if these are not token ids."""
@@ -108,3 +102,15 @@ class PrefixIndex:
         self._scored.appendleft(keys)
         cached = self._index.overlap(keys).cached.sum(axis=0)
         return {each.spec.host: int(cached[each.slot]) for each in self._pool}
+
+    def _add(self, endpoint: str) -> Endpoint:
+        self._pool.update([EndpointSpec(name, 0) for name in [*self._endpoints, endpoint]])
+        self._endpoints = {each.spec.host: each for each in self._pool}
+        self._index[self._endpoints[endpoint]].set_traits(self._traits)
+        return self._endpoints[endpoint]
+
+    def _likely_prompts(self, events: list[Event]) -> list[BlockKeys]:
+        """The prompts that were scored last, in the block sizes of these events' window and Mamba groups."""
+        runs = [np.frombuffer(each.runs, RUN) for each in pack(events) if isinstance(each, PackedEvents)]
+        sizes = {size for each in runs for size in each["block_size"][each["layer"] > Kind.MLA].tolist() if size}
+        return [blocks for keys in self._scored for size in sizes for blocks in self._index.block_keys(keys, size)]

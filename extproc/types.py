@@ -39,9 +39,7 @@ class EndpointSpec:
     events_port: int | None = None
     replay_port: int | None = None
     uid: str = ""  # The UID of its pod.
-    rank: int = (
-        0  # Its data-parallel rank. With a port for each, that is the port's position in the pool's target ports.
-    )
+    rank: int = 0  # Its data-parallel rank. With a port for each, that is the port's place in the pool's target ports.
     shares_port: bool = False  # Whether it is a further rank behind the port of another endpoint.
     role: str = ""  # The value of llm-d's role label. It is empty for an engine that both prefills and decodes.
     tls: bool = False  # Whether it serves HTTPS.
