@@ -10,9 +10,9 @@ import os
 import re
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _BYTES |= {unit + b: 1024**power for power, unit in enumerate(("ki", "mi", "gi"), 1) for b in ("", "b")}
@@ -73,6 +73,21 @@ def objective(text: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
+def pool(text: str) -> tuple[str, int | None]:
+    """Only `doctor` takes a name with no port."""
+    name, equals, number = (piece.strip() for piece in text.lower().partition("="))
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,252}", name):
+        raise ValueError(f"{text!r} is not of the form NAME=PORT, with letters, digits, dots and dashes in NAME")
+    return name, port(number) if equals else None
+
+
+def per_model(text: str) -> tuple[str, str]:
+    model, _, value = (piece.strip() for piece in text.partition("="))
+    if not model or not value:
+        raise ValueError(f"{text!r} is not of the form MODEL=VALUE")
+    return model, value
+
+
 def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError("it must be a JSON object")
@@ -114,6 +129,13 @@ class Settings:
         "Route to the pods of this InferencePool. kvpick reaches the Kubernetes API with its pod's service account, "
         "or through KUBECONFIG.",
     )
+    pool: tuple[tuple[str, int | None], ...] = _flag(
+        (),
+        pool,
+        "NAME=PORT",
+        "Serve this pool on an ext-proc port of its own, in place of --pool-name and --grpc-port. Repeat the flag for "
+        "each pool. It is the InferencePool of that name, or else the endpoints that have the option pool=NAME.",
+    )
     pool_namespace: str | None = _flag(
         None, str, "NAME", "Look for the InferencePool in this namespace. Default: kvpick's own namespace."
     )
@@ -121,8 +143,8 @@ class Settings:
         None,
         str,
         "NAME",
-        "Write the pool's routing status and check results to this PrefixIndex object, for kubectl to show. It needs "
-        "--pool-name.",
+        "Write the pool's routing status and check results to this PrefixIndex object, for kubectl to show. With "
+        "--pool, each pool's object is named NAME-POOL.",
     )
     resync_interval: float = _flag(
         "10s",
@@ -133,9 +155,10 @@ class Settings:
     endpoint: tuple[str, ...] = _flag(
         (),
         str,
-        "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]",
+        "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE][,pool=NAME]",
         "Route to this model server, without Kubernetes. Repeat the flag for each server. Write https:// before one "
-        "that serves TLS. The options give its KV event port, its replay port and its prefill/decode role.",
+        "that serves TLS. The options give its KV event port, its replay port, its prefill/decode role and its "
+        "pool.",
     )
     endpoints_file: Path | None = _flag(
         None,
@@ -192,8 +215,24 @@ class Settings:
         None,
         str,
         "NAME_OR_DIR",
-        "Load the tokenizer from this Hugging Face model name or local folder. kvpick does not start if that fails. "
-        "Default: load the model that the engines report, in the background.",
+        "Load the tokenizer from this Hugging Face model name or local folder. kvpick does not start if the hub "
+        "refuses the name or the folder is missing. Default: load each model that the engines report, in the "
+        "background.",
+    )
+    tokenizer_revision: str | None = _flag(
+        None, str, "REVISION", "Load --tokenizer from this branch, tag or commit of the hub. Default: main."
+    )
+    model_tokenizer: tuple[tuple[str, str], ...] = _flag(
+        (),
+        per_model,
+        "MODEL=NAME_OR_DIR",
+        "As --tokenizer, for the engines that serve or have loaded this model. Repeat the flag for each model.",
+    )
+    model_chat_template: tuple[tuple[str, str], ...] = _flag(
+        (),
+        per_model,
+        "MODEL=FILE",
+        "As --chat-template, for the engines that serve or have loaded this model. Repeat the flag for each model.",
     )
     chat_template: Path | None = _flag(
         None,
@@ -220,8 +259,8 @@ class Settings:
         "1GiB",
         size,
         "SIZE",
-        "Limit the memory of the index of cached blocks. Above the limit, kvpick drops the oldest entries and may "
-        "miss cache hits.",
+        "Limit the memory of each pool's index of cached blocks. Above the limit, kvpick drops the oldest entries and "
+        "may miss cache hits.",
     )
 
     # Sharing between replicas.
@@ -308,14 +347,21 @@ class Settings:
         None,
         ip,
         "IP",
-        "Listen on this address for ext-proc, gRPC health, metrics and --proxy-port. Default: all interfaces with "
-        "--pool-name, and loopback otherwise.",
+        "Listen on this address for ext-proc, gRPC health, metrics and --proxy-port. Default: all interfaces for "
+        "an InferencePool, and loopback otherwise.",
     )
     grpc_port: int = _flag(
         9002,
         port,
         "PORT",
         "Serve Envoy's external processing (ext-proc) protocol on this port. The gateway connects to it.",
+    )
+    front_port: int | None = _flag(
+        None,
+        port,
+        "PORT",
+        "With --pool, also serve ext-proc on this port, and choose each request's pool by its model. --proxy-port does "
+        "that without this flag.",
     )
     grpc_health_port: int = _flag(9003, port, "PORT", "Serve gRPC health checks on this port, without TLS.")
     metrics_port: int = _flag(9090, port, "PORT", "Serve Prometheus metrics on this port, at /metrics.")
@@ -331,7 +377,7 @@ class Settings:
         port,
         "PORT",
         "Also start an Envoy that accepts OpenAI-compatible requests on this port and routes them with kvpick, so "
-        "that no gateway is needed.",
+        "that no gateway is needed. With several pools, it routes by model.",
     )
     secure_serving: bool = _flag(True, bool, "BOOL", "Use TLS on the ext-proc port.")
     cert_path: Path | None = _flag(
@@ -401,7 +447,7 @@ class Settings:
         duration,
         "TIME",
         "After SIGTERM, keep accepting new requests for this long, while gateways learn that this replica is not "
-        "ready. Default: 5s with --pool-name, and 0 otherwise.",
+        "ready. Default: 5s for an InferencePool, and 0 otherwise.",
     )
     drain_timeout: float = _flag(
         "120s",
@@ -439,23 +485,45 @@ class Settings:
     )
 
     @property
+    def is_static(self) -> bool:
+        return bool(self.endpoint or self.endpoints_file)
+
+    @property
+    def in_kubernetes(self) -> bool:
+        return bool(self.pool_name or (self.pool and not self.is_static))
+
+    def of_each_pool(self) -> dict[str, Self]:
+        """Each pool's name, and the settings that a picker of that pool alone would have. The name may be empty."""
+        if not self.pool:
+            return {self.pool_name or "": self}
+        return {
+            name: replace(
+                self,
+                pool_name=None if self.is_static else name,
+                grpc_port=port or 0,
+                prefix_index=self.prefix_index and f"{self.prefix_index}-{name}",
+                max_buffered_bytes=max(self.max_buffered_bytes // len(self.pool), 1),
+            )
+            for name, port in self.pool
+        }
+
+    @property
     def listen_host(self) -> str:
-        return self.bind_address or (_all_interfaces() if self.pool_name else "127.0.0.1")
+        return self.bind_address or (_all_interfaces() if self.in_kubernetes else "127.0.0.1")
 
     @property
     def checks_engine_names(self) -> bool:
         """Certificates seldom name a pod's IP address, so a pod needs only to be signed by the given authority."""
-        return self.engine_tls_verify and not (self.pool_name and self.engine_ca_file)
+        return self.engine_tls_verify and not (self.in_kubernetes and self.engine_ca_file)
 
     def validate(self) -> None:
         """Raise SettingsError if a value is out of range, or if flags are missing or contradict each other."""
-        static = bool(self.endpoint or self.endpoints_file)
-        if not static and not self.pool_name:
-            raise SettingsError("there is no pool: give --endpoint, --endpoints-file or --pool-name")
-        if static and self.pool_name:
-            raise SettingsError("--pool-name cannot be combined with --endpoint or --endpoints-file")
-        if self.prefix_index and not self.pool_name:
-            raise SettingsError("--prefix-index needs --pool-name")
+        self._validate_pools()
+        if self.tokenizer_revision and not self.tokenizer:
+            raise SettingsError("--tokenizer-revision needs --tokenizer")
+        for flag, pairs in (("tokenizer", self.model_tokenizer), ("chat-template", self.model_chat_template)):
+            if len(dict(pairs)) < len(set(pairs)):
+                raise SettingsError(f"--model-{flag} gives two values for one model")
         if self.resync_interval < 0.1:
             raise SettingsError("--resync-interval must be at least 100ms")
         if self.redis_url and not self.index_secret:
@@ -472,6 +540,27 @@ class Settings:
             raise SettingsError("--engine-ca-file has no effect with --engine-tls-verify=false; give only one")
         if self.proxy_port == 0:
             raise SettingsError("--proxy-port needs a fixed port, not 0")
+
+    def _validate_pools(self) -> None:
+        if not self.is_static and not self.in_kubernetes:
+            raise SettingsError("there is no pool: give --endpoint, --endpoints-file or --pool-name")
+        if self.pool_name and (self.is_static or self.pool):
+            raise SettingsError("--pool-name cannot be combined with --endpoint, --endpoints-file or --pool")
+        if self.prefix_index and not self.in_kubernetes:
+            raise SettingsError("--prefix-index needs --pool-name, or --pool without --endpoint")
+        if self.front_port is not None and not self.pool:
+            raise SettingsError("--front-port needs --pool")
+        names: set[str] = set()
+        ports = {self.front_port, self.grpc_health_port, self.metrics_port, self.admin_port, self.proxy_port}
+        for name, number in self.pool:
+            if number is None:
+                raise SettingsError(f"--pool {name} needs a port, as in --pool {name}=9002")
+            if name in names:
+                raise SettingsError(f"--pool {name} is given twice")
+            if number and number in ports:
+                raise SettingsError(f"--pool {name} needs a port of its own, and {number} has another use")
+            names.add(name)
+            ports.add(number)
 
 
 def _all_interfaces() -> str:
