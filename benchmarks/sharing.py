@@ -31,10 +31,11 @@ async def warm_start(rig: Rig, redis) -> list[list[object]]:
         await engine.subscribed()
         await engine.publish()
     await first.settled(*engines)
-    for endpoint in first.app.parts.pool:
+    for endpoint in first.served.parts.pool:
         for _ in range(BLOCKS // ENDPOINTS // PROMPT_BLOCKS):
             hashes, tokens = rng.integers(2**63, size=PROMPT_BLOCKS), rng.integers(10**5, size=16 * PROMPT_BLOCKS)
-            first.app.parts.caches.apply(endpoint, [BlockStored(hashes.tolist(), None, tokens.astype(np.uint32), 16)])
+            event = BlockStored(hashes.tolist(), None, tokens.astype(np.uint32), 16)
+            first.served.parts.caches.apply(endpoint, [event])
             await asyncio.sleep(0)
     for engine in engines:
         await engine.publish()
@@ -62,8 +63,8 @@ async def lag(rig: Rig, redis) -> list[list[object]]:
     here = await rig.picker([engine], **redis.settings)
     there = await serve(rig, f"--endpoint={spec(engine)}", env=redis.env, quiet=True)
     gc.freeze()  # `kvpick serve` does this too. Without it, collections in this process would count as delay.
-    await until(lambda: here.app.replicator.channel.listeners)
-    channel, delays, front = here.app.replicator.channel, [], await rig.front(there)
+    await until(lambda: here.served.replicator.channel.listeners)
+    channel, delays, front = here.served.replicator.channel, [], await rig.front(there)
     previous = channel.on_message
     channel.on_message = lambda news: (previous(news), delays.extend(time.time() - news.sent_at for _ in news.began))
     for number in range(300):

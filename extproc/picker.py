@@ -21,6 +21,7 @@ from extproc.load.caches import CacheView
 from extproc.load.capacity import Capacity
 from extproc.load.outliers import OutlierDetector
 from extproc.load.tracker import LoadTracker
+from extproc.prompts.stored import note_stored_responses
 from extproc.scheduling.cost import LoadedAdapters, Scorer
 from extproc.scheduling.filters import Filters, RuledOut
 from extproc.scheduling.flow_control import Attempt, FlowControl, PeerQueues
@@ -39,6 +40,7 @@ log = structlog.get_logger()
 
 _FINGERPRINT_BYTES = 1024
 _MAX_ENDPOINTS_AVOIDED = 3
+_VARIANT_TIE = 0.25  # Two models whose costs differ by less than this share of them take turns at random.
 
 # This is `TokenizerService.tokenize`. It never raises: at worst it gives an estimated length and no token ids.
 Tokenize = Callable[[Request], Awaitable[Prompt]]
@@ -58,6 +60,7 @@ class RequestReader:
         began = time.perf_counter()
         http.fingerprint = zlib.crc32(http.body[:_FINGERPRINT_BYTES] + http.body[-_FINGERPRINT_BYTES:], len(http.body))
         self._policies.rewrite_model(http, _session(http, self._settings))
+        note_stored_responses(http)
         prompt = await self._tokenize(http)
         spent = time.perf_counter() - began
         if http.timeout is not None:
@@ -139,6 +142,25 @@ class Picker:
 
     def with_prompt(self, http: Request, prompt: Prompt, body_bytes: int = 0) -> TokenizedRequest:
         """Join a request to its token ids. A worker or a simulation, which has the ids already, starts here."""
+        if not prompt.variants:
+            return self._with_variant(http, prompt, body_bytes)
+        requests = (self._with_variant(http, each, body_bytes) for each in (prompt, *prompt.variants))
+        return min(requests, key=self._cost_now)
+
+    def _cost_now(self, request: TokenizedRequest) -> tuple[bool, float]:
+        """A variant's cost, relative to that on an idle endpoint, so that the terser tokenizer does not always win.
+
+        A variant whose own model cannot take the request, or to which its session does not lead, comes last.
+        """
+        choice = self.choose(request)
+        if choice is None:
+            return True, 0
+        pinned = self._sessions.endpoint_of(request.session) or choice.endpoint
+        is_foreign = pinned.info.model_key not in request.prompt.model_keys
+        tie_break = 1 + _VARIANT_TIE * random.random()
+        return is_foreign, tie_break * choice.costs.total.item(choice.position) / max(request.prompt.length, 1) ** 1.5
+
+    def _with_variant(self, http: Request, prompt: Prompt, body_bytes: int) -> TokenizedRequest:
         target, served_name = find_target(prompt, self._pool, self._index.has_adapter)
         prompt.salt = target.salt
         prompt.exact = prompt.exact and target.exact
@@ -153,6 +175,7 @@ class Picker:
             priority=self._policies.priority(http.headers),
             tenant=tenant(http.headers),
             body_bytes=body_bytes,
+            stores_response=self._reservations.storing(http.needs_response) if http.needs_response else None,
         )
 
     def _avoid_repeating_a_failure(self, first: Choice, ruled_out: RuledOut | None) -> Choice:
@@ -251,7 +274,9 @@ def build_picker(
     scorer = Scorer(pool, index, capacity, adapters, rng or random.Random())
     saturation = SaturationDetector(pool, tracker, capacity, outliers)
     peers = PeerQueues(wall_clock)
-    reservations = Reservations(settings, pool, caches, tracker, scorer, sessions, adapters, outliers, metrics, clock)
+    reservations = Reservations(
+        settings, pool, index, caches, tracker, scorer, sessions, adapters, outliers, metrics, clock
+    )
     flow_control = FlowControl(settings, pool, tracker, saturation, reservations, peers, metrics, clock)
     reader = RequestReader(settings, policies, tokenize, metrics)
     picker = Picker(

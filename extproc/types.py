@@ -20,6 +20,7 @@ Slots = NDArray[np.intp]
 Clock = Callable[[], float]
 TokenSource = Literal["given", "local", "engine", "approximate", "none"]
 
+FRONT = "*"  # Among the names of pools, this stands for the ext-proc port that chooses a pool by the model.
 SILENCE_SECONDS = 0.25  # A stream that ends after a shorter pause than this was cut, and was not silent.
 
 
@@ -43,6 +44,7 @@ class EndpointSpec:
     shares_port: bool = False  # Whether it is a further rank behind the port of another endpoint.
     role: str = ""  # The value of llm-d's role label. It is empty for an engine that both prefills and decodes.
     tls: bool = False  # Whether it serves HTTPS.
+    pool: str = field(default="", compare=False)  # The pool= option of a static endpoint.
     name: str = field(default="", compare=False)  # Its pod's name, or the host name that it was listed under.
 
     @property
@@ -65,6 +67,17 @@ class EngineInfo:
     def names(self) -> frozenset[str]:
         """Every name that a request may give as its model."""
         return self.models | self.adapters
+
+    @property
+    def model_key(self) -> str:
+        """This tells base models apart. Neither part does alone: pods mount models at one path, and reuse names."""
+        return "\0".join([self.root, *sorted(self.models)]) if self.root else ""
+
+    @property
+    def label(self) -> str:
+        """The base model, as messages name it."""
+        name = min(self.models, default=self.root or "")
+        return f"{name} ({self.root})" if self.root and self.root != name else name
 
 
 @dataclass(slots=True)
@@ -163,6 +176,12 @@ class Request:
     declared_bytes: int = 0  # Its content-length, which is all that we know of the size of a body that we did not see.
     fingerprint: int = 0  # A checksum of the body's size and its two ends, by which a retry is recognized.
     tokenized_at: float | None = None  # When the tokenizer service was done with it, by `time.monotonic`.
+    pool: str = ""  # The pool that the front port chose for it.
+    client_model: str | None = None  # The model that the client named, if a rewrite has changed it.
+    # For the Responses API: the stored response that it needs, and the id of the one that it creates. That id is empty
+    # if the client has left it open.
+    needs_response: str | None = None
+    creates_response: str | None = None
 
 
 @dataclass(slots=True)
@@ -181,6 +200,10 @@ class Prompt:
     media: Sequence[tuple[int, str]] = ()  # The position of each image or other item, and the engine's hash of it.
     lora_path: str | None = None  # These two are SGLang's request fields.
     extra_key: str | None = None
+    # During a rollout, models with different tokenizers may serve one name. These ids then hold only for the models
+    # with these keys, and `variants` has the ids for the others.
+    model_keys: tuple[str, ...] = ()
+    variants: Sequence["Prompt"] = ()
 
 
 class BlockKeys:
@@ -266,6 +289,7 @@ class Route:
     token_source: TokenSource = "none"
     retries: list[str] = field(default_factory=list)  # The fallback endpoints that our own Envoy is told in headers.
     held_seconds: float = 0.0  # How long flow control queued the request.
+    response_id: str | None = None  # The id that the engine must give the response, which goes into the body.
 
     def summary(self) -> dict[str, str | int]:
         """The fields for the debug header, logs and traces. None of them holds a client's text."""
@@ -284,6 +308,7 @@ class Reservation:
 
     id: int
     route: Route
+    pool: str = ""  # Only the front port sets this.
 
 
 class RefusedError(Exception):
@@ -297,6 +322,14 @@ class RefusedError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RefusedError, (self.status, self.reason, str(self), self.retry_after)
+
+
+class AnsweredError(Exception):
+    """The picker answers this request itself, with status 200 and this JSON."""
+
+    def __init__(self, body: bytes) -> None:
+        super().__init__("answered")
+        self.body = body
 
 
 @dataclass(frozen=True, slots=True)

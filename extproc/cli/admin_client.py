@@ -2,8 +2,11 @@
 
 import json
 from typing import Any
+from urllib.parse import urlencode
 
 import click
+
+from extproc.cli import terminal
 
 admin_port_option = click.option(
     "--admin-port",
@@ -14,15 +17,23 @@ admin_port_option = click.option(
     show_default=True,
     help="The running picker's admin port, on localhost.",
 )
+pool_option = click.option("--pool", metavar="NAME", help="The pool, if the picker serves several.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def request(
-    port: int, path: str, body: bytes | None = None, headers: dict[str, str] | None = None, timeout: int = 10
+    port: int,
+    path: str,
+    body: bytes | None = None,
+    headers: dict[str, str] | None = None,
+    timeout: int = 10,
+    pool: str | None = None,
 ) -> Any:
     """POST the body, or GET if there is none, and return the JSON response. Any failure raises a ClickException."""
     import http.client
 
+    if pool:
+        path += ("&" if "?" in path else "?") + urlencode({"pool": pool})
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)
     try:
         connection.request("GET" if body is None else "POST", path, body, headers or {})
@@ -37,6 +48,8 @@ def request(
         if response.status == 413:
             raise click.ClickException("the body is larger than the picker's --max-body-bytes")
         reply = json.load(response)
+        if response.status == 404 and isinstance(reply, dict) and str(reply.get("error")).startswith("there is no "):
+            raise click.ClickException(terminal.printable(reply["error"]))
         # Each admin response has one of these fields. Without them, some other server is listening on the port.
         if not isinstance(reply, dict) or not reply.keys() & {"checks", "endpoints"}:
             raise ValueError(response.status)

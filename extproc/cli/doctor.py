@@ -18,12 +18,14 @@ def doctor(as_json: bool, **values: Any) -> None:
     """Find problems in a setup, and say how to fix them.
 
     To check a configuration, pass the flags that you would pass to `serve`. Without --pool-name, --endpoint or
-    --endpoints-file, doctor checks the picker that is running at --admin-port instead.
+    --endpoints-file, doctor checks the picker that is running at --admin-port instead. There, --pool NAME with no
+    port limits it to one pool.
 
     Each engine is sent a short test prompt. The exit status is 1 if any check fails.
     """
     settings = to_settings(values)
-    if settings.pool_name or settings.endpoint or settings.endpoints_file:
+    only_pool = settings.pool[0][0] if len(settings.pool) == 1 and settings.pool[0][1] is None else None
+    if not only_pool and (settings.is_static or settings.in_kubernetes):
         settings.validate()
 
         import uvloop
@@ -35,7 +37,7 @@ def doctor(as_json: bool, **values: Any) -> None:
         report = uvloop.run(diagnose(settings))
     else:
         _refuse_unused_flags()
-        report = admin_client.request(settings.admin_port, "/doctor", b"", timeout=600)
+        report = admin_client.request(settings.admin_port, "/doctor", b"", timeout=600, pool=only_pool)
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -52,7 +54,7 @@ def _refuse_unused_flags() -> None:
     for option in context.command.params:
         flag = option.opts[0]
         source = context.get_parameter_source(option.name or "")
-        if source is click.core.ParameterSource.COMMANDLINE and flag not in ("--admin-port", "--json"):
+        if source is click.core.ParameterSource.COMMANDLINE and flag not in ("--admin-port", "--json", "--pool"):
             fix = f"to try {flag}, add --endpoint or --pool-name"
             raise click.UsageError(f"a running picker is checked with its own flags; {fix}")
 
@@ -64,7 +66,8 @@ def _show(checks: list[dict[str, Any]]) -> None:
     table = Table.grid(Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for check in checks:
         label, style = _LABELS_AND_STYLES[check["level"]]
-        table.add_row(Text(label, style), check["name"], terminal.printable(_describe(check)))
+        name = f"{check['pool']}: {check['name']}" if check.get("pool") else check["name"]
+        table.add_row(Text(label, style), name, terminal.printable(_describe(check)))
     terminal.console().print(table)
 
 

@@ -37,8 +37,11 @@ _TOKEN_SOURCES = {
 @click.option("--path", metavar="PATH", help="The API path, such as /v1/messages. Default: guessed from the body.")
 @click.option("--header", "-H", "headers", metavar="'NAME: VALUE'", multiple=True, help="A request header. Repeatable.")
 @admin_client.admin_port_option
+@admin_client.pool_option
 @admin_client.json_option
-def explain(file: BinaryIO, path: str | None, headers: tuple[str, ...], admin_port: int, as_json: bool) -> None:
+def explain(
+    file: BinaryIO, path: str | None, headers: tuple[str, ...], admin_port: int, pool: str | None, as_json: bool
+) -> None:
     """Show which endpoint a request would go to, and why.
 
     FILE contains the JSON body of the request. Without FILE, the body is read from standard input. The running picker
@@ -49,7 +52,7 @@ def explain(file: BinaryIO, path: str | None, headers: tuple[str, ...], admin_po
     request_headers = _parse_headers(headers)
     body = file.read()
     api_path = (path or _guess_path(body)).lstrip("/")
-    reply = admin_client.request(admin_port, f"/explain/{api_path}", body, request_headers)
+    reply = admin_client.request(admin_port, f"/explain/{api_path}", body, request_headers, pool=pool)
     if as_json:
         click.echo(json.dumps(reply))
     else:
@@ -82,7 +85,7 @@ def _guess_path(body: bytes) -> str:
 
 def _show(reply: dict[str, Any]) -> None:
     console = terminal.console()
-    for line in _summary(reply):
+    for line in [*([f"Pool {reply['pool']}."] if reply.get("pool") else []), *_summary(reply)]:
         console.print(terminal.printable(line))
 
     # The picked endpoint comes first, then the others from the cheapest, and last those that were ruled out.

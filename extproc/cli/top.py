@@ -19,7 +19,8 @@ _EVENT_LABELS = {"event-format": "garbled", "event-gaps": "gaps", "token-ids": "
 
 @click.command()
 @admin_client.admin_port_option
-def top(admin_port: int) -> None:
+@admin_client.pool_option
+def top(admin_port: int, pool: str | None) -> None:
     """Watch each endpoint's cache hit rate, load and KV events.
 
     The view refreshes every second until you press Ctrl-C. If the output is not a terminal, top prints it once and
@@ -29,7 +30,7 @@ def top(admin_port: int) -> None:
     from rich.text import Text
 
     console = terminal.console()
-    view = _view(admin_client.request(admin_port, "/state"))
+    view = _view_of_pools(admin_port, pool)
     if not console.is_terminal or console.is_dumb_terminal:
         console.print(view)
         return
@@ -38,9 +39,22 @@ def top(admin_port: int) -> None:
             live.update(view, refresh=True)
             time.sleep(_REFRESH_SECONDS)
             try:
-                view = _view(admin_client.request(admin_port, "/state"))
+                view = _view_of_pools(admin_port, pool)
             except click.ClickException as error:
                 view = Text(f"Waiting: {error.message}", "yellow")
+
+
+def _view_of_pools(admin_port: int, pool: str | None) -> "RenderableType":
+    """One pool, or else all of them in turn. A replica of an older release names none."""
+    from rich.console import Group
+    from rich.text import Text
+
+    first = admin_client.request(admin_port, "/state", pool=pool)
+    names = first.get("pools", [])
+    if len(names) < 2:
+        return _view(first)
+    states = [first, *(admin_client.request(admin_port, "/state", pool=name) for name in names[1:] if not pool)]
+    return Group(*(Group(Text(f"Pool {state['pool']}", "bold"), _view(state), Text()) for state in states))
 
 
 def _view(state: dict[str, Any]) -> "RenderableType":

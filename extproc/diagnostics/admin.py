@@ -1,7 +1,10 @@
 """The two HTTP listeners. The admin port is always on loopback, because its routes reveal what is cached."""
 
+import asyncio
 import json
 import socket
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -10,27 +13,36 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from extproc.diagnostics.doctor import Doctor
 from extproc.diagnostics.explain import Explainer
+from extproc.diagnostics.pool_labels import LabelledByPool
 from extproc.diagnostics.state import State
 from extproc.settings import Settings, cannot_listen
-from extproc.telemetry.metrics import Metrics
 from extproc.types import Request
 
 
+@dataclass(frozen=True, slots=True)
+class PoolAdmin:
+    state: State
+    explainer: Explainer
+    doctor: Doctor
+
+
 class Admin:
-    """Serves /metrics on both ports, and /state, /explain and /doctor on the admin port."""
+    """Serves /metrics on both ports, and /state, /explain and /doctor on the admin port.
+
+    `?pool=NAME` says which pool. Without it, /state gives the first, /explain goes by model, and the rest cover all.
+    """
 
     def __init__(
-        self, settings: Settings, state: State, explainer: Explainer, doctor: Doctor, metrics: Metrics
+        self, settings: Settings, pools: Mapping[str, PoolAdmin], choose_pool: Callable[[Request], Awaitable[str]]
     ) -> None:
         self._settings = settings
-        self._state = state
-        self._explainer = explainer
-        self._doctor = doctor
-        self._metrics = metrics
+        self._pools = pools
+        self._choose_pool = choose_pool
         self._runners: list[web.AppRunner] = []
         self.port = 0
         self.metrics_port = 0
-        metrics.registry.register(state)
+        for pool in pools.values():
+            pool.state.metrics.registry.register(pool.state)
 
     async def start(self) -> None:
         settings = self._settings
@@ -63,20 +75,42 @@ class Admin:
         await web.SockSite(runner, listener).start()
         return int(listener.getsockname()[1])
 
-    async def _get_metrics(self, _: web.Request) -> web.Response:
-        page = generate_latest(self._metrics.registry)
+    def _asked_for(self, http: web.Request) -> Mapping[str, PoolAdmin]:
+        name = http.query.get("pool", "").strip().lower()
+        if name and name not in self._pools:
+            known = ", ".join(filter(None, self._pools)) or "one, with no name"
+            error = json.dumps({"error": f"there is no pool {name!r}; this picker has {known}"})
+            raise web.HTTPNotFound(text=error, content_type="application/json")
+        return {name: self._pools[name]} if name else self._pools
+
+    async def _get_metrics(self, http: web.Request) -> web.Response:
+        registries = {name: pool.state.metrics.registry for name, pool in self._asked_for(http).items()}
+        page = generate_latest(LabelledByPool(registries) if self._settings.pool else next(iter(registries.values())))
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    async def _get_state(self, _: web.Request) -> web.Response:
-        return _json(self._state.json())
+    async def _get_state(self, http: web.Request) -> web.Response:
+        return _json(next(iter(self._asked_for(http).values())).state.json())
 
-    async def _post_doctor(self, _: web.Request) -> web.Response:
-        return _json(await self._doctor.run())
+    async def _post_doctor(self, http: web.Request) -> web.Response:
+        return _json(await run_doctors(self._asked_for(http), bool(self._settings.pool)))
 
     async def _post_explain(self, http: web.Request) -> web.Response:
+        pools = self._asked_for(http)
         headers = {name.lower(): value for name, value in http.headers.items()}
         request = Request(f"/{http.match_info['path']}", await http.read(), headers, dry_run=True)
-        return _json(await self._explainer.explain(request))
+        name = await self._choose_pool(request) if len(pools) > 1 else next(iter(pools))
+        return _json({"pool": name or None, **await pools[name].explainer.explain(request)})
+
+
+async def run_doctors(pools: Mapping[str, PoolAdmin], name_pools: bool) -> dict[str, Any]:
+    """One report for all of these pools. With `name_pools`, each finding says which it is about."""
+    reports = await asyncio.gather(*(pool.doctor.run() for pool in pools.values()))
+    checks = [
+        check | ({"pool": name} if name_pools else {})
+        for name, report in zip(pools, reports, strict=True)
+        for check in report["checks"]
+    ]
+    return {"ok": all(report["ok"] for report in reports), "checks": checks}
 
 
 def _json(value: Any) -> web.Response:

@@ -9,8 +9,9 @@ from extproc.diagnostics.probe import EngineProbe, probe_token_ids
 from extproc.scheduling.pool import Pool
 from extproc.settings import Settings, SettingsError
 from extproc.telemetry.checks import Checks, Finding
+from extproc.tokenization.models import Models
 from extproc.tokenization.remote import RemoteTokenizer
-from extproc.tokenization.sources import TokenizerState
+from extproc.tokenization.store import TokenizerStore
 from extproc.types import Endpoint
 
 _CONCURRENT_PROBES = 32
@@ -38,7 +39,8 @@ class Doctor:
     pool_id: str
     pool: Pool
     probe: EngineProbe
-    tokenizers: TokenizerState
+    models: Models
+    store: TokenizerStore
     remote_tokenizer_on: Callable[[Endpoint], RemoteTokenizer]
     checks: Checks
     wait_for_start: Callable[[], Awaitable[None]]  # This waits, for a limited time, for the pool and the tokenizer.
@@ -69,13 +71,13 @@ class Doctor:
         async with limit:
             if endpoint not in self.pool:
                 return []
-            tokenizer = self.tokenizers.tokenizer
             port_conflict = "event-ports" in self.checks.failing_for(endpoint.id)
             findings = [await self.probe.http(endpoint)]
             if findings[0].level != "failure":
+                state = self.models.of(endpoint.info).state
                 remote = self.remote_tokenizer_on(endpoint)
                 findings += [each async for each in self.probe.caching(endpoint, port_conflict)]
-                findings += [each async for each in probe_token_ids(endpoint, remote, tokenizer)]
+                findings += [each async for each in probe_token_ids(endpoint, remote, state, self.store)]
             return findings
 
     async def _probe_redis(self) -> Finding:

@@ -1,10 +1,10 @@
 """Tries everything that the picker needs from one engine, and names the remedy for each thing that fails."""
 
-import asyncio
+import contextlib
 import json
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ from extproc.engines.ports import EventPorts, EventSource
 from extproc.engines.recorder import EngineRecorder
 from extproc.index.prefix_index import Index
 from extproc.prompts import apis
-from extproc.prompts.errors import TokenizeError
+from extproc.prompts.errors import LoadError, TokenizeError
 from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.scheduling.pool import Pool
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks, Finding
-from extproc.tokenization.files import load_as_written
 from extproc.tokenization.remote import RemoteTokenizer
+from extproc.tokenization.sources import TokenizerState
+from extproc.tokenization.store import TokenizerStore
 from extproc.tokenization.verifier import PROBE_TEXT
 from extproc.types import Endpoint, EngineError, Prompt
 
@@ -169,24 +170,28 @@ class EngineProbe:
 
 
 async def probe_token_ids(
-    endpoint: Endpoint, remote: RemoteTokenizer, tokenizer: ChatTokenizer | None
+    endpoint: Endpoint, remote: RemoteTokenizer, state: TokenizerState, store: TokenizerStore
 ) -> AsyncIterator[Finding]:
     """Compare our token ids with the engine's, first for plain text and then for chats."""
     text = {"prompt": PROBE_TEXT}
+    tokenizer = state.tokenizer
+    source = state.source
     candidate = tokenizer
     try:
         agrees = await _agrees(remote, candidate, "/completions", text)
         if candidate is None:
             yield Finding("token-ids", "ok", "The engine tokenizes for us, which is exact but slower.")
             return
-        if not agrees and (unmodified := await asyncio.to_thread(load_as_written, candidate)):
-            candidate = unmodified
+        if not agrees and source and candidate.differs_from_file:
+            with contextlib.suppress(LoadError):
+                candidate = await store.load(replace(source, as_written=True))
             agrees = await _agrees(remote, candidate, "/completions", text)
         if agrees:
             yield Finding("token-ids", "ok", f"{candidate.name} gives the engine's ids.")
             yield await _probe_chat_template(remote, candidate)
         else:
-            remedy = f"Set --tokenizer (Helm: tokenizer.hubName) to the one it runs, {endpoint.info.root}."
+            root = endpoint.info.root
+            remedy = f"Set --tokenizer (Helm: tokenizer.hubName) or --model-tokenizer to the one it runs, {root}."
             yield Finding("token-ids", "failure", f"{candidate.name} gives other ids than the engine. {remedy}")
     except TokenizeError as error:
         if tokenizer is None:

@@ -1,7 +1,7 @@
-"""The picker's present state, as JSON for /state and as gauges for /metrics."""
+"""One pool's present state, as JSON for /state and as gauges for /metrics."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,7 +18,16 @@ from extproc.scheduling.queue import RequestQueue
 from extproc.scheduling.saturation import SaturationDetector
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
+from extproc.tokenization.models import Model
 from extproc.types import Endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaFacts:
+    pools: list[str]  # The names of its pools. A static pool without --pool has none.
+    ready_pools: Callable[[], Collection[str]]
+    workers: Callable[[], int] = lambda: 0  # This gives the number of worker processes that are serving.
+    buffered_bytes: Callable[[], int] = lambda: 0  # This gives the size of the request bodies that are being held.
 
 
 @dataclass(eq=False)
@@ -34,31 +43,34 @@ class State(Collector):
     outliers: OutlierDetector
     checks: Checks
     metrics: Metrics
-    ready: Callable[[], bool]
+    replica: ReplicaFacts
     sequence: Callable[[Endpoint], int | None]  # This gives the last event batch that was applied for an endpoint.
-    replicas: Callable[[], int]
-    workers: Callable[[], int] = lambda: 0  # This gives the number of worker processes that are serving.
-    buffered_bytes: Callable[[], int] = lambda: 0  # This gives the size of the request bodies that are being held.
+    models: Iterable[Model] = ()
+    name: str = ""
+    replicas: Callable[[], int] = lambda: 1
 
     def json(self) -> dict[str, Any]:
         load = self.capacity.load()
         return {
-            "ready": self.ready(),
+            "pool": self.name or None,
+            "pools": self.replica.pools,
+            "ready": self.name in self.replica.ready_pools(),
             "replicas": self.replicas(),
-            "workers": self.workers(),
+            "workers": self.replica.workers(),
             "saturation": self.saturation.mean(),
             "held": len(self.queue),
-            "buffered_bytes": self.buffered_bytes(),
+            "buffered_bytes": self.replica.buffered_bytes(),
             "hit_rate": self.metrics.hit_rate.value,
             "endpoints": [self._endpoint(endpoint, load) for endpoint in self.pool],
+            "models": [_model(model) for model in self.models if model.info.root],
             "checks": [asdict(check) for check in self.checks.all()],
         }
 
     def collect(self) -> Iterator[Metric]:
         gauge = GaugeMetricFamily
-        yield gauge("kvpick_ready", "1 while this replica is ready.", self.ready())
+        yield gauge("kvpick_ready", "1 while this replica is ready.", bool(self.replica.ready_pools()))
         yield gauge("kvpick_replicas", "Replicas that this one hears from, itself included.", self.replicas())
-        yield gauge("kvpick_workers", "Worker processes that are serving the ext-proc port.", self.workers())
+        yield gauge("kvpick_workers", "Worker processes that are serving the ext-proc port.", self.replica.workers())
         yield gauge("kvpick_endpoints", "Ready endpoints in the pool.", len(self.pool))
         yield gauge("kvpick_index_bytes", "Memory that the index's tables take.", self.index.nbytes)
         yield CounterMetricFamily("kvpick_index_evictions", "Index entries dropped to save memory.", self.index.dropped)
@@ -111,3 +123,8 @@ class State(Collector):
             "events_connected": endpoint.events.connected,
             "models": sorted(endpoint.info.names),
         }
+
+
+def _model(model: Model) -> dict[str, Any]:
+    tokenizer = model.state.tokenizer
+    return {"names": sorted(model.info.models), "root": model.info.root, "tokenizer": tokenizer and tokenizer.name}

@@ -4,6 +4,7 @@ There are two sources. `StaticPool` reads flags and a file. `Operator` follows a
 
     static    `StaticPool`, and the syntax of `--endpoint` and `--endpoints-file`.
     operator  `Operator`, the loop that lists and watches the InferencePool, its pods and its policies.
+              All pools share one `SharedWatch`.
     pods      Turns an InferencePool and its pods into endpoints.
     policies  Turns InferenceObjectives and InferenceModelRewrites into routing policies.
     gateways  Judges from an InferencePool whether gateways send its requests to this picker.

@@ -1,7 +1,6 @@
-"""Follows one InferencePool in Kubernetes: its pods, its InferenceObjectives and its InferenceModelRewrites."""
+"""Follows InferencePools in Kubernetes: their pods, InferenceObjectives and InferenceModelRewrites."""
 
 import asyncio
-import contextlib
 import os
 from collections.abc import Callable
 
@@ -12,9 +11,43 @@ from extproc.discovery.watch import Watch
 from extproc.scheduling.policies import Policies
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
+from extproc.telemetry.tasks import at_most
 from extproc.types import EndpointSpec
 
 _RETRY_SECONDS = 2.0
+
+
+class SharedWatch:
+    """One API client and one run of kopf, for all pools."""
+
+    def __init__(self, namespace: str | None) -> None:
+        self.api = Api(namespace)
+        self.listeners: list[Callable[[Kind, Json, bool], None]] = []
+        self._watch: Watch | None = None
+        self._starting = asyncio.Lock()
+
+    async def keep_watching(self, kinds: tuple[Kind, ...]) -> None:
+        """Start a new watch if the last one has ended, or if the kinds have changed.
+
+        kopf looks for CRDs only as it starts, so a CRD that is installed later needs a new watch.
+        """
+        async with self._starting:
+            if self._watch and self._watch.running and self._watch.kinds == kinds:
+                return
+            # kopf's own errors are not shown, so a missing permission is found here, where it can fail the check.
+            for kind in kinds:
+                await self.api.require("watch", kind)
+            self.stop()
+            self._watch = Watch(self.api, kinds, self._on_event)
+
+    def stop(self) -> None:
+        if self._watch:
+            self._watch.stop()
+            self._watch = None
+
+    def _on_event(self, kind: Kind, body: Json, deleted: bool) -> None:
+        for listener in self.listeners:
+            listener(kind, body, deleted)
 
 
 class Operator:
@@ -30,35 +63,33 @@ class Operator:
     """
 
     def __init__(
-        self, settings: Settings, checks: Checks, rules: Policies, on_endpoints: Callable[[list[EndpointSpec]], None]
+        self,
+        settings: Settings,
+        watch: SharedWatch,
+        checks: Checks,
+        rules: Policies,
+        on_endpoints: Callable[[list[EndpointSpec]], None],
     ) -> None:
         assert settings.pool_name
-        self.api = Api(settings.pool_namespace)
+        self.api = watch.api
         self._pool_name = settings.pool_name
         self._resync_interval = settings.resync_interval
         self._objectives_from_flags = dict(settings.objective)
-        self._own_service = gateways.NO_SERVICE if settings.proxy_port else os.environ.get(gateways.OWN_SERVICE)
+        self._own_service = _own_service(settings)
         self._checks = checks
         self._rules = rules
         self._on_endpoints = on_endpoints
         self._pods = PodCache()
         self._endpoints: list[EndpointSpec] | None = None  # The last list published. It is None until a pool is found.
-        self._watch: Watch | None = None
+        self._watch = watch
+        watch.listeners.append(self._on_event)
         self._resync_wanted = asyncio.Event()
         self.tried = asyncio.Event()  # It is set once the first resync has worked or failed.
 
     async def run(self) -> None:
-        try:
-            while True:
-                self._resync_wanted.clear()
-                delay = await self._resync()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(delay):
-                        await self._resync_wanted.wait()
-        finally:
-            if self._watch:
-                self._watch.stop()
-                self._watch = None
+        while True:
+            self._resync_wanted.clear()
+            await at_most(await self._resync(), self._resync_wanted.wait())
 
     async def _resync(self) -> float:
         """List everything, and report the result in the `membership` check. Returns the delay until the next resync."""
@@ -69,7 +100,7 @@ class Operator:
             # The pool is read before the policies from then on, so that their errors cannot hold up its changes.
             problem = await self._read_pool()
             policy_kinds = await self._read_policies()
-            await self._keep_watching((POOLS, PODS, *policy_kinds))
+            await self._watch.keep_watching((POOLS, PODS, *policy_kinds))
             delay = self._resync_interval
         except ApiError as error:
             problem = str(error)
@@ -93,7 +124,7 @@ class Operator:
             if self._endpoints is not None:
                 self._publish()
             cause = f"There is no InferencePool {self._pool_name} in namespace {self.api.namespace}."
-            return f"{cause} Create it, or fix --pool-name."
+            return f"{cause} Create it, or fix --pool-name or --pool."
 
         labels = pool.selector.match_labels
         self._pods.replace(pool, await self.api.pods(labels))
@@ -125,20 +156,6 @@ class Operator:
         self._rules.rewrites = policies.rewrites(rewrites, self._pool_name)
         return list(found)
 
-    async def _keep_watching(self, kinds: tuple[Kind, ...]) -> None:
-        """Start a new watch if the last one has ended, or if the kinds have changed.
-
-        kopf looks for CRDs only as it starts, so a CRD that is installed later needs a new watch.
-        """
-        if self._watch and self._watch.running and self._watch.kinds == kinds:
-            return
-        # kopf's own errors are not shown, so a missing permission is found here, where it can fail the check.
-        for kind in kinds:
-            await self.api.require("watch", kind)
-        if self._watch:
-            self._watch.stop()
-        self._watch = Watch(self.api, kinds, self._on_event)
-
     def _on_event(self, kind: Kind, body: Json, deleted: bool) -> None:
         if kind == PODS:
             self._on_pod(Pod.read(body, deleted))
@@ -161,3 +178,11 @@ class Operator:
         if endpoints != self._endpoints:
             self._endpoints = endpoints
             self._on_endpoints(endpoints)
+
+
+def _own_service(settings: Settings) -> str | None:
+    """With --pool, the Service has each pool's own port."""
+    service = gateways.NO_SERVICE if settings.proxy_port else os.environ.get(gateways.OWN_SERVICE)
+    if settings.pool and service and service != gateways.NO_SERVICE:
+        return f"{service.partition(':')[0]}:{settings.grpc_port}"
+    return service

@@ -13,7 +13,7 @@ from extproc.settings import Settings, SettingsError, port, read_file
 from extproc.telemetry.checks import Checks
 from extproc.types import EndpointSpec
 
-_SYNTAX = "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE]"
+_SYNTAX = "HOST:PORT[,events=PORT][,replay=PORT][,role=ROLE][,pool=NAME]"
 _ROLES = ("prefill", "decode", "both")
 # An address may also be written as an OpenAI base URL, such as http://host:8000/v1.
 _ADDRESS = re.compile(
@@ -36,12 +36,13 @@ def parse_endpoint(text: str) -> EndpointSpec:
         raise ValueError(f"{address!r} is not of the form {_SYNTAX}, with an IPv6 host in brackets")
     values = {"http": match["port"]} | _parse_options(options)
     role = values.pop("role", "")
+    pool = values.pop("pool", "")
     ports = {name: port(value) for name, value in values.items()}
     if 0 in ports.values():
         raise ValueError("an engine's port cannot be 0")
     host = match["ipv6"] or match["host"]
     return EndpointSpec(
-        host, ports["http"], ports.get("events"), ports.get("replay"), role=role, tls=bool(match["tls"])
+        host, ports["http"], ports.get("events"), ports.get("replay"), role=role, tls=bool(match["tls"]), pool=pool
     )
 
 
@@ -53,7 +54,7 @@ def _parse_options(options: list[str]) -> dict[str, str]:
         name, _, value = (piece.strip() for piece in option.lower().partition("="))
         is_port = name in ("events", "replay")
         is_role = name == "role" and value in _ROLES
-        if not is_port and not is_role:
+        if not is_port and not is_role and not (name == "pool" and value):
             raise ValueError(f"{option!r} is not an option of {_SYNTAX}, where ROLE is one of {', '.join(_ROLES)}")
         if name in values and values[name] != value:
             raise ValueError(f"{name}= is given twice")
@@ -72,7 +73,11 @@ class StaticPool:
     A mistake at start-up stops the picker. A later mistake fails the `membership` check and leaves the pool unchanged.
     """
 
-    def __init__(self, settings: Settings, checks: Checks, on_endpoints: Callable[[list[EndpointSpec]], None]) -> None:
+    def __init__(
+        self, settings: Settings, checks: Checks, on_endpoints: Callable[[list[EndpointSpec]], None], name: str = ""
+    ) -> None:
+        """With --pool, only the endpoints of the pool with this name are passed on."""
+        self._name = name
         self._settings = settings
         self._checks = checks
         self._on_endpoints = on_endpoints
@@ -86,7 +91,9 @@ class StaticPool:
         endpoints = await self._load()
         self._on_endpoints(endpoints)
         problem = None
-        if not endpoints:
+        if not endpoints and self._name:
+            problem = f"No endpoint has the option pool={self._name}."
+        elif not endpoints:
             problem = f"{self._settings.endpoints_file} lists no endpoint. Add a HOST:PORT line for each engine."
         self._checks.report("membership", problem)
 
@@ -103,6 +110,8 @@ class StaticPool:
         for source, text in self._lines():
             try:
                 endpoint = parse_endpoint(text)
+                if self._pool_of(endpoint) != self._name:
+                    continue
                 address = await self._resolve(endpoint.host)
                 name = "" if ":" in endpoint.host or address == endpoint.host else endpoint.host
                 endpoint = replace(endpoint, host=address, name=name)
@@ -112,6 +121,14 @@ class StaticPool:
             except ValueError as error:
                 raise SettingsError(f"{source}: {error}") from error
         return list(by_address.values())
+
+    def _pool_of(self, endpoint: EndpointSpec) -> str:
+        names = [name for name, _ in self._settings.pool]
+        if endpoint.pool and endpoint.pool not in names:
+            raise ValueError(f"there is no --pool {endpoint.pool}=PORT for the option pool={endpoint.pool}")
+        if not endpoint.pool and len(names) > 1:
+            raise ValueError(f"with several pools, each endpoint needs an option such as pool={names[0]}")
+        return endpoint.pool or self._name
 
     def _lines(self) -> list[tuple[str, str]]:
         """Returns where each endpoint was given, for error messages, and its text."""
@@ -128,6 +145,8 @@ class StaticPool:
             return self._file_text
         text = read_file("--endpoints-file", path)
         self._is_pipe = path.is_fifo()
+        if self._is_pipe and len(self._settings.pool) > 1:
+            raise SettingsError("with several pools, --endpoints-file cannot be a pipe")
         if text.strip():
             self._blank_reads = 0
             self._file_text = text

@@ -13,6 +13,7 @@
 - `scraper`: polls one engine's /metrics and /v1/models.
 - `ranks`: gives each data-parallel rank behind one port an endpoint of its own.
 - `refresh`: has the model lists read at once when they may be out of date.
+- `listing`: lists the whole pool's models for a client.
 - `gauges` and `info`: parse those answers.
 - `recorder`: writes them to the endpoint and to the load.
 - `event_recorder`: applies the events to the index.

@@ -40,12 +40,22 @@ class EngineClient:
             raise EngineError(f"{path} did not answer with JSON", 200) from error
 
     async def fetch(
-        self, endpoint: Endpoint, path: str, body: bytes | None = None, seconds: float = _TIMEOUT_SECONDS
+        self,
+        endpoint: Endpoint,
+        path: str,
+        body: bytes | None = None,
+        seconds: float = _TIMEOUT_SECONDS,
+        authorization: str | None = None,
     ) -> bytes:
-        """GET the path, or POST if there is a body. Raises EngineError unless the answer is 200."""
+        """GET the path, or POST if there is a body. Raises EngineError unless the answer is 200.
+
+        `authorization` is a client's header, which may be empty. It is sent in place of our own key.
+        """
         headers = {"accept-encoding": "identity", "content-type": "application/json"}
-        if self._api_key:
-            headers["authorization"] = f"Bearer {self._api_key}"
+        if authorization is None and self._api_key:
+            authorization = f"Bearer {self._api_key}"
+        if authorization:
+            headers["authorization"] = authorization
         if body is not None and endpoint.header_rank is not None:
             headers[RANK_HEADER] = str(endpoint.header_rank)
         spec = endpoint.spec

@@ -91,9 +91,8 @@ class EngineManager:
             self._checks.report("open-files", None, endpoint.id)
         problem = open_files_problem(len(self._connections) + len(self._waiting))
         for endpoint in self._waiting:
-            self._scrapes.record_started(
-                endpoint
-            )  # We cannot ask it, and our own limit must not take it out of service.
+            # We cannot ask it, and our own limit must not take it out of service.
+            self._scrapes.record_started(endpoint)
             self._checks.report("open-files", f"Its events and metrics are not read. {problem}", endpoint.id)
 
     def _connect(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:

@@ -58,7 +58,8 @@ class EngineRecorder:
         self._metrics = metrics
         self._checks = checks
         self._past: dict[Endpoint, _PastScrapes] = {}
-        self.model_traits: Callable[[], CacheTraits] = CacheTraits  # This gives what the settings and the model say.
+        # This gives what the settings and the model say.
+        self.model_traits: Callable[[Endpoint], CacheTraits] = lambda _endpoint: CacheTraits()
         self.on_ranks: Callable[[Endpoint, tuple[int, ...]], None] = lambda _endpoint, _ranks: None
         self._untried: set[Endpoint] = set()
         self.all_tried = asyncio.Event()  # It is set while every engine has either answered or failed to.
@@ -131,7 +132,7 @@ class EngineRecorder:
         endpoint.metrics.offloads = bool(offload_tokens)
         endpoint.metrics.unreported_groups = gauges.unreported_groups
         traits = replace(
-            self.model_traits(),
+            self.model_traits(endpoint),
             match_unit=gauges.match_unit,
             speculates=gauges.speculates,
             offload_tokens=offload_tokens,

@@ -2,11 +2,14 @@
 
 A request passes through these modules, from the outside in:
 
+- `ports`: the ext-proc port of each pool.
 - `server`: the gRPC listeners and the health service.
 - `processor`: the loop that runs one gRPC stream and calls the picker.
+- `front`: chooses among several pools by the request's model, and answers /v1/models.
 - `exchange`: the ext-proc protocol for one HTTP request, as a state machine with no I/O.
 - `messages`: reads fields from ext-proc messages, and builds the replies.
 - `responses`: finds the first token, errors and token usage in the engine's response body.
+- `renaming`: gives the response the client's model name after a rewrite.
 - `outbox`: writes the replies, and joins response chunks when the event loop is overloaded.
 
 These support them:

@@ -42,7 +42,9 @@ from enum import Enum, IntEnum, auto
 from typing import Any
 
 from extproc.gateway import messages, responses
+from extproc.gateway.renaming import ResponseRenamer
 from extproc.gateway.wire import ProcessingRequest, ProcessingResponse
+from extproc.prompts.stored import with_response_id
 from extproc.types import (
     RETRY_HEADERS,
     SILENCE_SECONDS,
@@ -143,6 +145,7 @@ class Exchange:
         self.refusal: RefusedError | None = None
 
         self._event_stream: responses.EventStream | None = None
+        self._renamer: ResponseRenamer | None = None
         self._responded_at: float | None = None
         self._last_chunk_at = 0.0
         self._response_chunks = 0
@@ -212,6 +215,8 @@ class Exchange:
         phase = self._emitted_in
         assert phase is not None, "there is no request to route yet"
         body = self._request.body
+        if route.response_id:
+            body = with_response_id(body, route.response_id)
         rewritten = body is not self._original_body
         self._add_headers(route, body_growth=len(body) - len(self._original_body))
         self._original_body = b""
@@ -242,6 +247,12 @@ class Exchange:
         self.refusal = error
         self.release()
         return [messages.refusal(error)]
+
+    def answer(self, body: bytes) -> list[ProcessingResponse]:
+        """Answer the client with this JSON, and return the replies to send."""
+        self._request_state = RequestState.REFUSED
+        self.release()
+        return [messages.answer(200, body)]
 
     def give_up(self, reason: str) -> list[Event]:
         """Stop collecting the body: have the request routed on load, and forward the rest as it arrives."""
@@ -347,14 +358,22 @@ class Exchange:
         started = ResponseStarted(_number(status), messages.read_served(message))
         if self._rules.conformance and started.served_by:
             self._added_response_headers[_CONFORMANCE_SERVED] = started.served_by
+        removed = []
+        name = self._request.client_model
+        has_body_for_us = self._response_mode != BodyMode.NONE and not message.response_headers.end_of_stream
+        if name and has_body_for_us and started.status == 200 and (is_event_stream or "json" in content_type):
+            self._renamer = ResponseRenamer(name, is_event_stream, may_hold=self._response_mode == _DUPLEX)
+            removed.append("content-length")
         # The picker is told first, because the gateway may cancel the stream as soon as it has our reply.
-        return [started, messages.proceed("response_headers", self._added_response_headers)]
+        return [started, messages.proceed("response_headers", self._added_response_headers, removed)]
 
     def _on_response_body(self, message: Any) -> list[Event]:
         chunk = message.body
         last = message.end_of_stream
         events: list[Event]
-        if self._response_mode != _DUPLEX:
+        if self._renamer:
+            events = self._pass_renamed(self._renamer.rename(chunk, last), last)
+        elif self._response_mode != _DUPLEX:
             events = [messages.proceed("response_body")]
         elif last:
             events = [*messages.echo("response_body", chunk, last=True)]
@@ -373,9 +392,19 @@ class Exchange:
         # As with the headers, events for the picker go before the reply.
         return [*found, *events] if found else events
 
+    def _pass_renamed(self, chunk: bytes, last: bool) -> list[Event]:
+        if self._response_mode != _DUPLEX:
+            reply = messages.proceed("response_body")
+            reply.response_body.response.body_mutation.body = chunk
+            return [reply]
+        if last:
+            return [*messages.echo("response_body", chunk, last=True)]
+        return [chunk] if chunk else []
+
     def _on_response_trailers(self) -> list[Event]:
         self.outcome = Outcome.DONE
-        return [messages.proceed("response_trailers")]
+        rest = self._renamer.rename(b"", last=True) if self._renamer else b""
+        return [*filter(None, [rest]), messages.proceed("response_trailers")]
 
     def _emit_request(self, phase: str, next_state: RequestState) -> list[Event]:
         """Leave READING, and hand the request to the caller with as much of its body as has arrived."""

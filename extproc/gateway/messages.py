@@ -92,11 +92,11 @@ def read_served(message: ProcessingRequest) -> str | None:
 def proceed(phase: str, headers: Mapping[str, str] | None = None, remove: Iterable[str] = ()) -> ProcessingResponse:
     """A reply that lets the gateway continue, after it has set `headers` and removed those in `remove`."""
     reply = ProcessingResponse()
-    answer = getattr(reply, phase)
-    answer.SetInParent()  # Protobuf would otherwise leave out a field that is empty.
+    field = getattr(reply, phase)
+    field.SetInParent()  # Protobuf would otherwise leave out a field that is empty.
     if headers or remove:
-        _set_headers(answer.response.header_mutation, headers or {})
-        answer.response.header_mutation.remove_headers.extend(remove)
+        _set_headers(field.response.header_mutation, headers or {})
+        field.response.header_mutation.remove_headers.extend(remove)
     return reply
 
 
@@ -130,16 +130,20 @@ def echo(phase: str, body: bytes, last: bool) -> Iterator[ProcessingResponse]:
 def refusal(error: RefusedError) -> ProcessingResponse:
     """A reply that has the gateway answer the client itself, with an error in OpenAI's format."""
     body = {"error": {"message": str(error), "type": error.reason, "code": error.status}}
-    headers = {"content-type": "application/json", DROPPED_REASON: error.reason}
+    headers = {DROPPED_REASON: error.reason}
     if error.retry_after:
         headers["retry-after"] = str(error.retry_after)
+    reply = answer(error.status, json.dumps(body).encode(), headers)
+    reply.immediate_response.details = error.reason
+    return reply
 
+
+def answer(status: int, body: bytes, headers: Mapping[str, str] | None = None) -> ProcessingResponse:
+    """A reply that has the gateway answer the client itself, with this JSON."""
     reply = ProcessingResponse()
-    answer = reply.immediate_response
-    answer.status.code = error.status
-    answer.details = error.reason
-    answer.body = json.dumps(body).encode()
-    _set_headers(answer.headers, headers)
+    reply.immediate_response.status.code = status
+    reply.immediate_response.body = body
+    _set_headers(reply.immediate_response.headers, {"content-type": "application/json", **(headers or {})})
     return reply
 
 

@@ -17,7 +17,7 @@ from that whether the request skips tokenizing.
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -36,7 +36,7 @@ from extproc.telemetry.backlog import Backlog
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.traces import Traces
-from extproc.types import Outcome, RefusedError, Request, Reservation, ResponseEvent, Route
+from extproc.types import AnsweredError, Outcome, RefusedError, Request, Reservation, ResponseEvent, Route
 
 log = structlog.get_logger()
 
@@ -77,6 +77,7 @@ class Processor:
     traces: Traces | None
     backlog: Backlog = field(default_factory=lambda: Backlog(Checks()))
     accept_queue: AcceptQueue = field(default_factory=AcceptQueue)
+    pool_metrics: Mapping[str, Metrics] = field(default_factory=dict)  # The front port counts in each pool's.
     router_wait: RouterWait = field(default_factory=RouterWait)
     turns: Turns = field(init=False)
     _streams: set["_Stream"] = field(default_factory=set)
@@ -127,6 +128,7 @@ class _Stream:
     def __init__(self, processor: Processor, context: Any) -> None:
         self._processor = processor
         self._context = context
+        self._metrics = processor.metrics
         self._exchange = Exchange(processor.rules, processor.buffer)
         self._outbox = Outbox(lambda reply: free_on_failure(context.write(reply)))
         self._reservation: Reservation | None = None
@@ -270,8 +272,12 @@ class _Stream:
             summary = self._reservation.route.summary()
             return self._exchange.route(self._reservation.route)
         except RefusedError as error:
+            self._metrics = self._processor.pool_metrics.get(request.pool, self._metrics)
             summary = {"refusal": error.reason}
             return self._exchange.refuse(error)
+        except AnsweredError as answered:
+            summary = {"answered": "models"}
+            return self._exchange.answer(answered.body)
         finally:
             self._picking_task = None
             log.debug("pick", **summary)
@@ -301,7 +307,8 @@ class _Stream:
     def _record_wait(self, request: Request, route: Route, pick_began: float) -> None:
         now = time.monotonic()
         routed_at = now - route.held_seconds
-        self._processor.metrics.pick_wait_seconds.observe(request.waited + max(routed_at - pick_began, 0))
+        metrics = self._processor.pool_metrics.get(request.pool, self._metrics)
+        metrics.pick_wait_seconds.observe(request.waited + max(routed_at - pick_began, 0))
         self._processor.router_wait.record(routed_at - (request.tokenized_at or pick_began), now)
 
     def _on_body_timeout(self) -> None:
@@ -327,4 +334,4 @@ class _Stream:
                 self._processor.picker.observe(self._reservation, event)
             self._processor.picker.release(self._reservation, self._exchange.outcome)
         if self._exchange.refusal:
-            self._processor.metrics.refusals.labels(self._exchange.refusal.reason).inc()
+            self._metrics.refusals.labels(self._exchange.refusal.reason).inc()

@@ -6,7 +6,7 @@ Both serve the standard gRPC health service.
 import asyncio
 import errno
 import socket
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
@@ -120,16 +120,8 @@ class HealthServer(_Server):
         await self._listen("--grpc-health-port", settings.listen_host, settings.grpc_health_port, None)
 
 
-@dataclass(frozen=True, slots=True)
-class SharedPort:
-    """What each worker needs to serve the ext-proc port beside the others."""
-
-    port: int
-    certificate: tls.Certificate | None
-
-
 class Gateway(_Server):
-    """The ext-proc port."""
+    """One ext-proc port."""
 
     def __init__(
         self,
@@ -138,31 +130,29 @@ class Gateway(_Server):
         metrics: Metrics,
         checks: Checks,
         traces: Traces | None,
-        shared: SharedPort | None = None,
+        certificate: tls.Certificate | None,
+        shared: bool = False,
+        pool_metrics: Mapping[str, Metrics] | None = None,
     ) -> None:
         self._settings = settings
-        self._checks = checks
+        self._certificate = certificate
         self._shared = shared
         self.buffer = Buffer(settings.max_buffered_bytes)
         self._accept_queue = AcceptQueue()
-        backlog = Backlog(checks)
-        self._processor = Processor(picker, _rules(settings), self.buffer, metrics, traces, backlog, self._accept_queue)
+        backlog = Backlog(checks, "front port" if pool_metrics else "")
+        self._processor = Processor(
+            picker, _rules(settings), self.buffer, metrics, traces, backlog, self._accept_queue, pool_metrics or {}
+        )
         options = _EXT_PROC_OPTIONS + _PING_OPTIONS + (_SHARED_PORT_OPTIONS if shared else _OWN_PORT_OPTIONS)
         super().__init__(grpc.aio.server(handlers=[self._processor.handler()], options=options))
 
     async def start(self) -> None:
         settings = self._settings
-        shared = self._shared
-        credentials = None
-        if settings.secure_serving:
-            certificate = (shared and shared.certificate) or tls.Certificate(settings.cert_path, self._checks)
-            credentials = certificate.credentials()
-        if not shared:
-            check_port_is_free("--grpc-port", settings.listen_host, settings.grpc_port)
+        if not self._shared:
+            check_port_is_free(port_flag(settings), settings.listen_host, settings.grpc_port)
         self._accept_queue.watch(self._server)
-        await self._listen(
-            "--grpc-port", settings.listen_host, shared.port if shared else settings.grpc_port, credentials
-        )
+        credentials = self._certificate.credentials() if self._certificate else None
+        await self._listen(port_flag(settings), settings.listen_host, settings.grpc_port, credentials)
 
     @property
     def buffered_bytes(self) -> int:
@@ -180,6 +170,10 @@ class Gateway(_Server):
     async def stop(self) -> None:
         await self._accept_queue.close()
         await super().stop()
+
+
+def port_flag(settings: Settings) -> str:
+    return "--pool, --front-port" if settings.pool else "--grpc-port"
 
 
 def check_port_is_free(flag: str, host: str, port: int) -> None:

@@ -23,6 +23,7 @@ These modules support them:
     media           Makes placeholder ids for images and audio.
     expansions      Remembers the tokens and the hash that an engine gave each such item.
     rename          Finds and replaces a body's `model` without parsing the rest.
+    stored          Reads which stored response a request needs, and sets the id of the one that it creates.
     errors          The errors of this package, and the limits on one request.
 
 To support another API, write a function that converts its body to a `Query`, and add a row to `_APIS` in `apis`.

@@ -22,6 +22,10 @@ class LoadError(Exception):
     """A tokenizer or a chat template cannot be loaded. The message says why and what to do."""
 
 
+class HubUnreachableError(LoadError):
+    """The hub neither gave the files nor refused them, so a later attempt may work."""
+
+
 class TokenizeError(Exception):
     """A request body gives no token ids.
 

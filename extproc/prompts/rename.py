@@ -1,4 +1,4 @@
-"""Finds the `model` of a request body, and replaces it.
+"""Finds the `model` of a request or a response, and replaces it.
 
 This runs on the event loop, for bodies of any size, so it does not parse and serialize them. That takes about five
 times as long for a list of token ids, and over fifteen times for some other bodies. It finds the bytes of the value
@@ -14,6 +14,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable
+from urllib.parse import parse_qsl
 
 import msgspec
 import numpy as np
@@ -40,6 +41,18 @@ class _Body(msgspec.Struct):
     model: msgspec.Raw
 
 
+class _MayName(msgspec.Struct):
+    model: msgspec.Raw = msgspec.Raw()
+
+
+class _Event(_MayName):
+    """The Responses and Messages APIs name the model one level down."""
+
+    response: _MayName | None = None
+    message: _MayName | str | None = None
+
+
+_EVENT_DECODER = msgspec.json.Decoder(_Event)
 _STRICT_DECODER = msgspec.json.Decoder(_Body)
 _LENIENT_DECODER = json.JSONDecoder()
 
@@ -65,15 +78,34 @@ def rename(body: bytes, new_name: Callable[[str], str]) -> bytes:
     return renamed if is_utf8 else renamed.decode().encode(encoding)
 
 
-def model_of(body: bytes) -> str | None:
-    """The model of a body that is not tokenized. In a huge or malformed body, only the beginning is searched."""
-    if len(body) > _QUICK_BODY_BYTES:
+def rename_in_event(data: bytes, name: str) -> bytes:
+    """The JSON of a server-sent event with this model. It is unchanged if it names none."""
+    try:
+        event = _EVENT_DECODER.decode(data)
+    except (ValueError, RecursionError):
+        return data
+    for part in (event, event.response, event.message):
+        if isinstance(part, _MayName) and part.model:
+            start, end = _span_of(part.model, data)
+            return data[:start] + json.dumps(name).encode() + data[end:]
+    return data
+
+
+def model_of(body: bytes, thorough: bool = False) -> str | None:
+    """The model of a body. Unless `thorough`, only the beginning of a huge body is searched."""
+    if len(body) > _QUICK_BODY_BYTES and not thorough:
         body = body[:_QUICK_SCAN_BYTES]
     try:
-        name, _, _ = _find_model(body, _QUICK_SCAN_BYTES)
-    except LookupError:
+        encoding = json.detect_encoding(body)
+        name, _, _ = _find_model(body if encoding == "utf-8" else body.decode(encoding).encode(), _QUICK_SCAN_BYTES)
+    except (LookupError, UnicodeError):
         return None
     return name if len(name) <= MAX_NAME_CHARACTERS else None
+
+
+def model_in_query(path: str) -> str | None:
+    """A WebSocket has no body, and names its model in the URL."""
+    return dict(parse_qsl(path.partition("?")[2])).get("model")
 
 
 def _find_model(body: bytes, scan_bytes: int) -> tuple[str, int, int]:
@@ -98,7 +130,10 @@ def _find_span(body: bytes, scan_bytes: int) -> tuple[int, int]:
 
 
 def _span_in_standard_json(body: bytes) -> tuple[int, int]:
-    value = _STRICT_DECODER.decode(body).model
+    return _span_of(_STRICT_DECODER.decode(body).model, body)
+
+
+def _span_of(value: msgspec.Raw, body: bytes) -> tuple[int, int]:
     # The value is a view into the body, so its address gives its position. A search could find the same text elsewhere.
     start = np.frombuffer(value, np.uint8).ctypes.data - np.frombuffer(body, np.uint8).ctypes.data
     return start, start + len(value)

@@ -1,9 +1,8 @@
 """`ChatTokenizer`, which holds everything of one model that is needed to tokenize its requests."""
 
-import copy
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, Self
+from typing import Any
 
 from extproc.engine_rules import VLLM, EngineRules
 from extproc.prompts import chat
@@ -24,15 +23,20 @@ class ChatTokenizer:
         files: ModelFiles,
         template_kwargs: Mapping[str, Any] | None = None,
         now: Callable[[], datetime] = datetime.now,
+        as_written: bool = False,
+        build_encoder: Callable[[dict[str, Any]], Encoder] = Encoder,
     ) -> None:
-        """`template_kwargs` are default template variables, and `now` is the clock for templates that print dates."""
+        """`template_kwargs` are default template variables, and `now` is the clock for templates that print dates.
+
+        With `as_written`, tokenizer.json is used unchanged, which is what transformers 4 does.
+        """
         self.name = files.name
         self.model_type = str(files.config.get("model_type", ""))
         text_config = files.config.get("text_config")
         chunk_size = (text_config if isinstance(text_config, dict) else files.config).get("attention_chunk_size")
         self.attention_chunk_size = chunk_size if isinstance(chunk_size, int) and chunk_size > 0 else None
-        spec = effective_spec(files)
-        self.encoder = Encoder(spec)
+        spec = spec_as_written(files.tokenizer) if as_written else effective_spec(files)
+        self.encoder = build_encoder(spec)
         self.differs_from_file = any(
             spec.get(key) != files.tokenizer.get(key) for key in ("normalizer", "pre_tokenizer")
         )
@@ -43,13 +47,6 @@ class ChatTokenizer:
         # vLLM tests the template for these two things, to decide how it converts requests of Anthropic's API.
         self.refuses_late_system = any(template.refuses_late_system for template in self._templates.values())
         self.lowest_effort = self._find_lowest_effort()
-
-    def as_written(self, tokenizer_json: dict[str, Any]) -> Self:
-        """A copy that encodes with this tokenizer.json as it is written, which is what transformers 4 does."""
-        other = copy.copy(self)
-        other.encoder = Encoder(spec_as_written(tokenizer_json))
-        other.differs_from_file = False
-        return other
 
     def chat_text(self, body: chat.Json, rules: EngineRules = VLLM, as_engine: bool = False) -> str:
         """The prompt of a chat request. `chat.render` explains `as_engine`. Raises TokenizeError."""

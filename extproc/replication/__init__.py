@@ -5,6 +5,7 @@
 - `channel`: sends and receives `messages` over Redis pub/sub.
 - `snapshots`: decides when to store an endpoint's index, and when to take over the stored one.
 - `store`: reads and writes those snapshots.
+- `strangers`: finds replicas that have another index secret.
 - `client`: the connection, and the encryption of every value.
 
 The key names, the fields of `messages` and the encryption are a stored format. docs/replicas.md describes it, and

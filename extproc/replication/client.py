@@ -72,7 +72,8 @@ class RedisClient:
         assert settings.redis_url
         assert settings.index_secret
         self.envelope = Envelope(settings.index_secret.encode())
-        self.prefix = f"kvpick:v{_FORMAT_VERSION}:{pool_id}:{self.envelope.fingerprint}:"
+        self.pool_prefix = f"kvpick:v{_FORMAT_VERSION}:{pool_id}:"
+        self.prefix = f"{self.pool_prefix}{self.envelope.fingerprint}:"
         try:
             client: Any = redis.asyncio.Redis.from_url(
                 settings.redis_url,

@@ -79,4 +79,8 @@ class SnapshotStore:
         await self._client.call(self._client.redis.expire(self._key(endpoint), _TTL_AFTER_LEAVING))
 
     def _key(self, endpoint: Endpoint) -> str:
-        return f"{self._client.prefix}snapshot:{endpoint.id}:{endpoint.spec.uid}"
+        return self._client.prefix + snapshot_name(endpoint)
+
+
+def snapshot_name(endpoint: Endpoint) -> str:
+    return f"snapshot:{endpoint.id}:{endpoint.spec.uid}"

@@ -7,6 +7,7 @@
 - `filters`: which endpoints may take a request. Add a new filter there.
 - `cost`: scores the candidates. Add a new cost term there.
 - `sessions`: keeps a session on one endpoint.
+- `response_ids`: ids for stored responses that name their endpoint.
 - `saturation`: whether an endpoint, or the pool, can begin more work.
 - `flow_control`: whether a request goes now, waits or is refused.
 - `queue`: the order of the requests that wait.

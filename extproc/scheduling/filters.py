@@ -52,6 +52,8 @@ class Filters:
 
     def _apply_preferences(self, slots: Slots, request: TokenizedRequest, ruled_out: RuledOut | None) -> Slots:
         prompt = request.prompt
+        if (storing := request.stores_response) and storing in self._pool:
+            slots = _prefer(slots, slots[slots == storing.slot], "it lacks the stored response", ruled_out)
         if request.served_name in self._serving:
             serving = slots[self._serving[request.served_name][slots]]
             slots = _prefer(slots, serving, "it does not serve this model", ruled_out)
@@ -67,6 +69,9 @@ class Filters:
             for slot in np.setdiff1d(slots, usable).tolist():
                 is_new = self._outliers.cause(self._pool[slot]) == "starting"
                 ruled_out[slot] = "it has not answered yet" if is_new else "it has been failing"
+        if prompt.model_keys:
+            running = [slot for key in prompt.model_keys for slot in self._pool.by_model.get(key, ())]
+            return _prefer(usable, usable[np.isin(usable, running)], "its model has another tokenizer", ruled_out)
         return usable
 
     def _rebuild(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from extproc.prompts.apis import find_api
+from extproc.prompts.errors import MAX_NAME_CHARACTERS
 from extproc.prompts.rename import rename
 from extproc.types import RefusedError, Request
 
@@ -31,16 +32,27 @@ class Policies:
     objectives: Mapping[str, int] = field(default_factory=dict)
     rewrites: Sequence[Rewrite] = ()  # An earlier rule wins over a later one.
 
+    @property
+    def rewritten_names(self) -> list[str]:
+        """The names that a rule accepts from clients."""
+        return sorted({name for rule in self.rewrites for name in rule.models})
+
     def priority(self, headers: Mapping[str, str]) -> int:
         return self.objectives.get(_header(headers, _OBJECTIVE), 0)
 
     def rewrite_model(self, request: Request, session: str | None) -> None:
         """Change the `model` in the request's body if a header or a rule says so. Raises RefusedError."""
-        named = _header(request.headers, _REWRITE)
+        named = named_rewrite(request.headers)
         if not named and not self.rewrites:
             return
+
+        def new_name(model: str) -> str:
+            target = named or self._target(model, session)
+            request.client_model = model if target != model and len(model) <= MAX_NAME_CHARACTERS else None
+            return target
+
         try:
-            request.body = rename(request.body, lambda model: named or self._target(model, session))
+            request.body = rename(request.body, new_name)
         except LookupError:
             if request.skip_reason and find_api(request.path):
                 # The model is in the part of the body still to come, and engines may not know the client's name for it.
@@ -56,6 +68,10 @@ class Policies:
         # A session always gets the same target of a canary, because each change of model would cost it its cache.
         choose = random.Random(session).choices if session else random.choices
         return choose(rule.targets, rule.weights)[0]
+
+
+def named_rewrite(headers: Mapping[str, str]) -> str:
+    return _header(headers, _REWRITE)
 
 
 def tenant(headers: Mapping[str, str]) -> str:

@@ -1,13 +1,13 @@
 """The endpoints of the pool, and the models that they serve."""
 
 import ipaddress
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 import numpy as np
 
 from extproc.engine_rules import rules_for
+from extproc.scheduling import response_ids
 from extproc.types import Clock, Endpoint, EndpointSpec, Slots, join_address
 
 
@@ -22,6 +22,7 @@ class Pool:
         self._by_spec: dict[EndpointSpec, Endpoint] = {}
         self._by_slot: dict[int, Endpoint] = {}
         self._by_address: dict[str, Endpoint] = {}
+        self._by_tag: dict[str, Endpoint] = {}
         self._slots: Slots = np.zeros(0, np.intp)
         self.on_join: list[Callable[[Endpoint], None]] = []
         self.on_leave: list[Callable[[Endpoint], None]] = []
@@ -32,8 +33,7 @@ class Pool:
         self.adapters: frozenset[str] = frozenset()
         self.engines: frozenset[str] = frozenset()  # The names of the rules that the engines follow.
         self.strict_names: frozenset[str] = frozenset()  # What is listed by the engines that refuse any other name.
-        self.rules = rules_for("")  # Those that most engines follow, which decide how chats are tokenized.
-        self.max_context: int | None = None
+        self.by_model: dict[str, Slots] = {}  # The keys are `EngineInfo.model_key`.
 
     def __iter__(self) -> Iterator[Endpoint]:
         return iter(self._by_spec.values())
@@ -50,6 +50,10 @@ class Pool:
     def find(self, address: str) -> Endpoint | None:
         """Takes an endpoint's `id`. The address of several ranks gives the lowest."""
         return self._by_address.get(address) or self._by_address.get(_canonical(address))
+
+    def named_by(self, response_id: str) -> Endpoint | None:
+        """The endpoint for which we made this id of a stored response."""
+        return self._by_tag.get(response_ids.tag_in(response_id))
 
     def within(self, subset: frozenset[str] | None) -> Slots:
         """The slots that a subset hint allows: `ip:port` names one endpoint, and a bare IP names all of its ports."""
@@ -70,6 +74,8 @@ class Pool:
         self._by_spec.update((endpoint.spec, endpoint) for endpoint in joined)
         self._by_slot = {endpoint.slot: endpoint for endpoint in self}
         self._by_address = {endpoint.id: endpoint for endpoint in self}
+        self._by_tag = {tag: endpoint for tag, endpoint in self._by_tag.items() if endpoint in self}
+        self._by_tag.update((response_ids.tag_of(endpoint), endpoint) for endpoint in joined)
         self._slots = np.array(sorted(self._by_slot), np.intp)
         self.changed_at = self._clock()
         self.refresh()
@@ -85,12 +91,14 @@ class Pool:
         """Call this when an endpoint's `info` has changed, or when it has fallen asleep or woken."""
         self.base_models = frozenset().union(*(endpoint.info.models for endpoint in self))
         self.adapters = frozenset().union(*(endpoint.info.adapters for endpoint in self))
-        kinds = Counter(rules_for(endpoint.info.engine) for endpoint in self if endpoint.info.models)
-        self.engines = frozenset(rules.name for rules in kinds)
-        self.rules = max(kinds, key=kinds.__getitem__, default=self.rules)
+        self.engines = frozenset(rules_for(endpoint.info.engine).name for endpoint in self if endpoint.info.models)
         strict = (endpoint for endpoint in self if not rules_for(endpoint.info.engine).serves_any_name)
         self.strict_names = frozenset().union(*(endpoint.info.names for endpoint in strict))
-        self.max_context = max((endpoint.info.context or 0 for endpoint in self), default=0) or None
+        by_model: dict[str, list[int]] = {}
+        for endpoint in self:
+            if endpoint.info.root:
+                by_model.setdefault(endpoint.info.model_key, []).append(endpoint.slot)
+        self.by_model = {key: np.array(slots, np.intp) for key, slots in by_model.items()}
         self.revision += 1
         for notify in self.on_refresh:
             notify(self)

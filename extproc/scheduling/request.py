@@ -19,6 +19,7 @@ class TokenizedRequest:
     priority: int = 0
     tenant: str = ""
     body_bytes: int = 0  # With workers the body itself stays in the worker.
+    stores_response: Endpoint | None = None  # The endpoint that has the stored response which the request needs.
     # Flow control sets this to the tokens that the cheapest endpoint lacks, and the queue is ordered by it.
     uncached: float = field(init=False)
 

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from extproc.index.prefix_index import Index
 from extproc.load.caches import CacheView
 from extproc.load.outliers import OutlierDetector
 from extproc.load.results import Ending, SentRequest, Stage
@@ -62,6 +63,7 @@ class Reservations:
         self,
         settings: Settings,
         pool: Pool,
+        index: Index,
         caches: CacheView,
         tracker: LoadTracker,
         scorer: Scorer,
@@ -73,6 +75,7 @@ class Reservations:
     ) -> None:
         self._settings = settings
         self._pool = pool
+        self._index = index
         self._caches = caches
         self._tracker = tracker
         self._scorer = scorer
@@ -83,9 +86,8 @@ class Reservations:
         self._clock = clock
         self._responses = {outcome: metrics.responses.labels(outcome.value) for outcome in Outcome}
         self._reserved: dict[int, _Reserved] = {}
-        self._hidden: list[
-            tuple[float, int]
-        ] = []  # This is a heap of each hidden response's estimated end, and its id.
+        # This is a heap of each hidden response's estimated end, and its id.
+        self._hidden: list[tuple[float, int]] = []
         self.gateway_faults = GatewayFaults()
         self.on_model_in_doubt: Callable[[], None] = lambda: None  # An engine may have gained or lost a model.
 
@@ -95,7 +97,8 @@ class Reservations:
         route = route_of(choice, self._pool, self._settings)
         self._metrics.picked(route)
         self._scorer.picked(choice)
-        destination = self._add_load(choice.endpoint, request, choice.overlap, request.session, bool(choice.prefill))
+        session = self._session_to_pin(request, request.http.creates_response)
+        destination = self._add_load(choice.endpoint, request, choice.overlap, session, bool(choice.prefill))
         prefill = None
         if choice.prefill:
             self._scorer.picked(choice.prefill)
@@ -113,6 +116,10 @@ class Reservations:
         if is_unlisted and not self._outliers.accepted_lately(request.signature):
             self.on_model_in_doubt()
         return Reservation(destination.id, route)
+
+    def storing(self, response_id: str) -> Endpoint | None:
+        """The endpoint that has this stored response, if we know."""
+        return self._sessions.endpoint_of(self._response_digest(response_id)) or self._pool.named_by(response_id)
 
     def observe(self, reservation: Reservation, event: ResponseEvent) -> None:
         reserved = self._reserved.get(reservation.id)
@@ -200,6 +207,16 @@ class Reservations:
             self._sessions.pin(session, endpoint)
         return self._tracker.reserve(endpoint, prompts, session=session)
 
+    def _session_to_pin(self, request: TokenizedRequest, response_id: str | None) -> int | None:
+        """A response is remembered as a session if its id does not name its endpoint.
+
+        That is so if the client chose the id, or if the gateway retried the request elsewhere.
+        """
+        return self._response_digest(response_id) if response_id and not request.session else request.session
+
+    def _response_digest(self, response_id: str) -> int:
+        return self._index.session_digest(f"\0{response_id}")  # No header has this character.
+
     def _follow_gateway(self, address: str, reserved: _Reserved, route: Route) -> bool:
         """Move the load to the endpoint that the gateway really used. Returns False if that is not in the pool."""
         request = reserved.request
@@ -220,7 +237,8 @@ class Reservations:
             return False
         self._tracker.release(reserved.destination, Outcome.ABORTED)
         overlap = self._caches.overlap(request.keys)
-        reserved.destination = self._add_load(served, request, overlap, request.session, bool(reserved.prefill))
+        session = self._session_to_pin(request, request.http.creates_response or route.response_id)
+        reserved.destination = self._add_load(served, request, overlap, session, bool(reserved.prefill))
         self._watch(reserved, request, overlap)
         return True
 

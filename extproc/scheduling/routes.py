@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from extproc.scheduling import response_ids
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice
 from extproc.settings import Settings
@@ -24,6 +25,8 @@ def route_of(choice: Choice, pool: Pool, settings: Settings) -> Route:
     )
     if endpoint.header_rank is not None:
         route.headers[RANK_HEADER] = str(endpoint.header_rank)
+    if choice.request.http.creates_response == "":
+        route.response_id = response_ids.new_id(endpoint)
     if choice.prefill:
         route.headers[_PREFILLER_HEADER] = choice.prefill.endpoint.address
     if settings.fallback_endpoints:

@@ -27,11 +27,13 @@ from extproc.sim.metrics import metrics_page
 from extproc.sim.model import Model
 from extproc.sim.ranks import Balancer
 from extproc.sim.replies import Reply, request_id
+from extproc.sim.responses import ResponseStore, as_event_stream
 from extproc.sim.scheduler import Job, Scheduler
 
 VLLM_VERSION = "0.32.0"
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 DEFAULT_MAX_TOKENS = 16
 # vLLM applies these fields when it generates, but its /tokenize route ignores them.
 IGNORED_BY_TOKENIZE = ("truncate_prompt_tokens", "documents", "reasoning_effort")
@@ -100,6 +102,7 @@ class Api:
         self._publishers = publishers
         self._balancer = Balancer(config.ranks)
         self._controls = controls
+        self._store = ResponseStore()
         self._utility_routes: dict[str, Callable[[bytes], web.Response]] = {
             "/health": lambda _: web.Response(),
             "/version": lambda _: web.json_response({"version": VLLM_VERSION}),
@@ -132,6 +135,8 @@ class Api:
                 raise ApiError(self._controls.fail_status, "The engine was told to fail.")
             if request.path in (CHAT, COMPLETIONS):
                 return await self._generate(request, record)
+            if self._config.responses_store and request.path.startswith(RESPONSES):
+                return await self._respond(request.path, raw)
             if request.headers.get("upgrade", "").lower() == "websocket":
                 return await _echo_frames(request)
         except ApiError as error:
@@ -237,6 +242,24 @@ class Api:
             self._controls.running -= 1
             self._balancer.open_requests[rank] -= 1
         return stream if streaming else web.json_response(reply.whole(), headers=headers)
+
+    async def _respond(self, path: str, raw: bytes) -> web.Response:
+        """Create, retrieve or cancel a stored response. A response has always ended before it can be cancelled."""
+        with _errors_as_bad_request():
+            body = self._parse(raw) if path == RESPONSES else {}
+        needed = body.get("previous_response_id") or path.removeprefix(RESPONSES).removesuffix("/cancel").strip("/")
+        if needed and needed not in self._store.responses:
+            raise ApiError(404, f"Response with id '{needed}' not found.", "response_id")
+        if path != RESPONSES:
+            return web.json_response(self._store.responses[needed])
+        with _errors_as_bad_request():
+            as_chat = {"model": body["model"], "messages": self._store.messages(body)}
+            job = self._job(as_chat, *self._chat_prompt(as_chat))
+        await self._schedulers[0].run(job, lambda _: asyncio.sleep(0))
+        response = self._store.finish(body, job, "".join(self._model.answer_texts[token] for token in job.output))
+        if body.get("stream"):
+            return web.Response(body=as_event_stream(response), content_type="text/event-stream")
+        return web.json_response(response)
 
     async def _inject_stream_fault(self, request: web.Request, stream: web.StreamResponse) -> None:
         match self._controls.stream_fault:

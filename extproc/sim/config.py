@@ -46,6 +46,7 @@ class EngineConfig:
     render: bool = True
     tokenize: bool = True
     event_sources: bool = True
+    responses_store: bool = False  # Whether it serves /v1/responses, as with VLLM_ENABLE_RESPONSES_API_STORE=1.
 
     # As vLLM's --ssl-certfile: a PEM file with the certificate and its key. With it, the engine serves only HTTPS.
     ssl_certfile: str | None = None

@@ -5,6 +5,7 @@ subject has a problem. Components may report as often as they like, because only
 never makes the replica unready.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,7 +39,8 @@ class Finding:
 class Checks:
     """The current problems of every check. A check exists from the first time that it is reported."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: str = "") -> None:
+        self._log_fields = {"pool": pool} if pool else {}
         self._problems: dict[str, dict[str, str]] = {}  # The keys are the check's name, and then the subject.
         self._hints: set[tuple[str, str]] = set()  # Each is the name and subject of a problem that is only a hint.
 
@@ -52,7 +54,7 @@ class Checks:
             return
         key = (name, subject)
         was_failing = subject in problems and key not in self._hints
-        log_fields = {"check": name, "subject": subject} if subject else {"check": name}
+        log_fields = {"check": name, **self._log_fields} | ({"subject": subject} if subject else {})
 
         if problem is None:
             del problems[subject]
@@ -87,6 +89,40 @@ class Checks:
             ok = all((name, subject) in self._hints for subject in problems)
             checks.append(Check(name, ok, _describe(problems)))
         return checks
+
+
+class ScopedChecks(Checks):
+    """Reports for one model or one worker. Its name begins each subject, so it cannot clear another's problem."""
+
+    def __init__(self, checks: Checks, scope: str) -> None:
+        super().__init__()
+        self._checks = checks
+        self._scope = scope
+        self._reported: set[tuple[str, str]] | None = set()
+
+    def report(self, name: str, problem: str | None, subject: str = "", hint: bool = False) -> None:
+        if self._reported is not None:
+            subject = f"{self._scope} {subject}".strip()
+            self._reported.add((name, subject))
+            self._checks.report(name, problem, subject, hint)
+
+    def close(self) -> None:
+        """Drop its problems, and ignore what requests that are still running report later."""
+        for name, subject in self._reported or ():
+            self._checks.report(name, None, subject)
+        self._reported = None
+
+
+class EveryPoolsChecks(Checks):
+    """Reports a problem of the whole replica to each of its pools."""
+
+    def __init__(self, of_each_pool: Sequence[Checks]) -> None:
+        super().__init__()
+        self._of_each_pool = of_each_pool
+
+    def report(self, name: str, problem: str | None, subject: str = "", hint: bool = False) -> None:
+        for checks in self._of_each_pool:
+            checks.report(name, problem, subject, hint)
 
 
 def _describe(problems: dict[str, str]) -> str:

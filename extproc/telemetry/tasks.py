@@ -1,6 +1,7 @@
-"""Background loops that log a failure and restart. A plain asyncio task would stop with nobody noticing."""
+"""Helpers for a long-running process: loops that restart, waits with a limit, and the garbage collector."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -8,6 +9,8 @@ import structlog
 log = structlog.get_logger()
 
 _RESTART_DELAY_SECONDS = 1.0
+# At Python's default of 700, one pass over a few hundred streams sets off garbage collections that free nothing.
+_GC_THRESHOLD = 10_000
 
 
 def keep_running(loop: Callable[[], Awaitable[None]], name: str) -> asyncio.Task[None]:
@@ -22,3 +25,19 @@ def keep_running(loop: Callable[[], Awaitable[None]], name: str) -> asyncio.Task
             await asyncio.sleep(_RESTART_DELAY_SECONDS)
 
     return asyncio.create_task(run(), name=name)
+
+
+async def at_most(seconds: float, wait: Awaitable[object]) -> bool:
+    """Returns whether the wait ended in time."""
+    try:
+        async with asyncio.timeout(seconds):
+            await wait
+    except TimeoutError:
+        return False
+    return True
+
+
+def settle_garbage_collector() -> None:
+    """Call this after start-up. Little that was loaded by then becomes garbage, so collections need not visit it."""
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)

@@ -4,9 +4,13 @@
 and calls to the engines.
 
     service   `TokenizerService`, the entry point, which tries each source of ids in turn.
+    models    The pool's base models, and which of them serves a name. All below is kept for each model.
+    builder   Builds a model's parts, and runs its loader and its verifier.
     sources   `TokenizerState`, and the record of which source each API is using and why.
+    flags     The tokenizers and templates that flags name.
+    loader    Finds and loads a model's tokenizer in the background.
+    store     The tokenizers of one process, shared by the models and pools that have equal ones.
     files     Reads a model's tokenizer files from a folder or the Hugging Face hub.
-    loader    Loads the tokenizer of the model that the engines report, when --tokenizer is not set.
     remote    Asks an engine to tokenize a request.
     media     Gets the ids of a chat with images or audio, from memory or from an engine's render route.
     verifier  Compares our ids with an engine's, and switches an API to remote tokenizing if they differ.

@@ -4,6 +4,7 @@ Only data files are read, and a repository's code is never run. These functions 
 """
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from extproc.prompts.effective import ModelFiles
-from extproc.prompts.errors import LoadError
+from extproc.prompts.encoder import Encoder
+from extproc.prompts.errors import HubUnreachableError, LoadError
 from extproc.prompts.tokenizer import ChatTokenizer
 
 _DOWNLOADED_FILES = [
@@ -30,29 +32,24 @@ def load_tokenizer(
     chat_template: str | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     now: Callable[[], datetime] = datetime.now,
+    *,
+    revision: str | None = None,
+    as_written: bool = False,
+    build_encoder: Callable[[dict[str, Any]], Encoder] = Encoder,
 ) -> ChatTokenizer:
     """`name` is a folder or a hub repository, and `chat_template` is text to use instead of its own templates.
 
     Raises LoadError.
     """
     try:
-        return ChatTokenizer(read_model_files(name, chat_template), template_kwargs, now)
+        files = read_model_files(name, chat_template, revision)
+        return ChatTokenizer(files, template_kwargs, now, as_written, build_encoder)
     except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
         raise LoadError(f"the tokenizer of {name} cannot be built: {error!r}") from error
 
 
-def load_as_written(tokenizer: ChatTokenizer) -> ChatTokenizer | None:
-    """The same model with its tokenizer.json used as written, or None if that would change nothing.
-
-    Engines on transformers 4 need this. It is rare and the parsed file is large, so the file is read again.
-    """
-    if not tokenizer.differs_from_file:
-        return None
-    return tokenizer.as_written(_ModelFolder(tokenizer.name).tokenizer_json())
-
-
-def read_model_files(name: str, chat_template: str | None = None) -> ModelFiles:
-    folder = _ModelFolder(name)
+def read_model_files(name: str, chat_template: str | None = None, revision: str | None = None) -> ModelFiles:
+    folder = _ModelFolder(name, revision)
     tokenizer = folder.tokenizer_json()
     tokenizer_config = folder.json("tokenizer_config.json")
     config = folder.json("config.json")
@@ -64,9 +61,9 @@ def read_model_files(name: str, chat_template: str | None = None) -> ModelFiles:
 class _ModelFolder:
     """A model's folder, in any of the layouts that releases of transformers have written."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
-        self._path = _find_folder(name)
+        self._path = _find_folder(name, revision)
 
     def json(self, filename: str) -> dict[str, Any]:
         """The parsed file, which is empty if the file does not exist."""
@@ -121,7 +118,7 @@ class _ModelFolder:
         return templates
 
 
-def _find_folder(name: str) -> Path:
+def _find_folder(name: str, revision: str | None) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -129,24 +126,37 @@ def _find_folder(name: str) -> Path:
         return path.parent
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise LoadError(f"there is no folder {name} here")
-    return _download(name)
+    return _download(name, revision)
 
 
-def _download(name: str) -> Path:
+def _download(name: str, revision: str | None) -> Path:
     # The hub client is slow to import, and a model in a folder does not need it.
     import huggingface_hub.errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    download = functools.partial(
+        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=_DOWNLOADED_FILES
+    )
     try:
         with disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_DOWNLOADED_FILES))
+            return Path(download())
     except huggingface_hub.errors.GatedRepoError as error:
         raise LoadError(f"{name} is a gated repository; set HF_TOKEN to a token that may read it") from error
     except Exception as error:  # The hub client raises errors of many types, from several libraries.
         # For some failures of the hub, the client does not fall back to an earlier download by itself.
         with contextlib.suppress(Exception):
-            cached = huggingface_hub.snapshot_download(name, allow_patterns=_DOWNLOADED_FILES, local_files_only=True)
-            return Path(cached)
+            return Path(download(local_files_only=True))
         message = str(error).strip()
         cause = message.splitlines()[0] if message else type(error).__name__
-        raise LoadError(f"{name} is no folder, and the hub did not give it ({cause})") from error
+        kind = LoadError if _is_refusal(error) else HubUnreachableError
+        raise kind(f"{name} is no folder, and the hub did not give it ({cause})") from error
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    """Whether the name is malformed, or the hub answered with a client error. The hub client may wrap that answer."""
+    from huggingface_hub.errors import HFValidationError
+
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return isinstance(error, HFValidationError) or status in (400, 401, 403, 404) or _is_refusal(error.__cause__)

@@ -57,9 +57,15 @@ class RemoteTokenizer:
     """
 
     def __init__(
-        self, pool: Pool, out_of_service: Callable[[], list[int]], client: JsonClient, only: Endpoint | None = None
+        self,
+        pool: Pool,
+        out_of_service: Callable[[], list[int]],
+        client: JsonClient,
+        model_key: str = "",
+        only: Endpoint | None = None,
     ) -> None:
-        """`out_of_service` gives the slots to avoid. With `only`, every call goes to that endpoint."""
+        """`out_of_service` gives the slots to avoid. Calls go to the engines of one model, or to `only`."""
+        self._model_key = model_key
         self._pool = pool
         self._out_of_service = out_of_service
         self._client = client
@@ -74,7 +80,8 @@ class RemoteTokenizer:
 
     @property
     def rules(self) -> EngineRules:
-        return rules_for(self._only.info.engine) if self._only else self._pool.rules
+        """Those of `only`."""
+        return rules_for(self._only.info.engine if self._only else "")
 
     async def render_media(self, api: apis.Api, query: Query, body: bytes, deadline: float) -> tuple[Tokens, Features]:
         """The ids of a chat with media, and where each item is. Raises TokenizeError."""
@@ -142,7 +149,7 @@ class RemoteTokenizer:
 
     def _choose_endpoint(self, query: Query, has_route: Callable[[Endpoint], bool]) -> Endpoint:
         """The next endpoint that serves the model and has a usable route, or failing that, the closest to it."""
-        slots = self._pool.within(None)
+        slots = self._pool.by_model.get(self._model_key, self._pool.within(None))
         if not len(slots):
             raise TokenizeError("engine-unavailable", "the pool is empty")
         failed = [endpoint.slot for endpoint in self._pool if endpoint.address in self._failed] if self._failed else []

@@ -21,26 +21,23 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import parse_qsl
 
 import structlog
 
 from extproc.prompts import apis
 from extproc.prompts.errors import TokenizeError
 from extproc.prompts.query import Query
-from extproc.prompts.rename import model_of
+from extproc.prompts.rename import model_in_query, model_of
 from extproc.prompts.template import render_seconds
 from extproc.telemetry.backlog import Backlog
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.logs import unquoted
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.media import MediaTokenizer
-from extproc.tokenization.remote import RemoteTokenizer
-from extproc.tokenization.sources import TokenizerState, TokenSources
-from extproc.tokenization.verifier import Verifier
+from extproc.tokenization.models import Model, Models
 from extproc.types import Prompt, Request, Tokens
 
 log = structlog.get_logger()
@@ -62,55 +59,50 @@ _MAX_PROMPTS_ON_THE_LOOP = 64
 
 
 class TokenizerService:
-    """Chooses each request's source of token ids, and keeps slow work off the event loop.
+    """Chooses each request's source of token ids, and keeps slow work off the event loop."""
 
-    Without `remote`, no engine is ever called and there is no verifier. Otherwise the owner must run `verifier.run`.
-    """
-
-    def __init__(
-        self,
-        state: TokenizerState,
-        remote: RemoteTokenizer | None,
-        metrics: Metrics,
-        checks: Checks,
-        sources: TokenSources | None = None,
-        offer_sample: Callable[[apis.Api, bytes], None] | None = None,
-        threads: int | None = None,
-    ) -> None:
-        """A worker passes the last three, because the router reports sources and runs the one verifier."""
-        self._state = state
-        self._remote = remote
+    def __init__(self, models: Models, metrics: Metrics, checks: Checks, threads: int | None = None) -> None:
+        self._models = models
         self._metrics = metrics
-        self._media = MediaTokenizer(remote, checks) if remote else None
-        self.sources = sources or TokenSources(state, metrics, checks)
         threads = threads or thread_count()
         self._threads = ThreadPoolExecutor(threads, "tokenize")
         # Jobs wait here and not in the executor, so that they can be shed. A second job for each thread is let through,
         # or the thread would be idle until the event loop noticed that it had finished.
         self._thread_slots = asyncio.Semaphore(2 * threads)
         self._thread_backlog = Backlog(checks, "tokenizing threads")
-        self.verifier: Verifier | None = None
-        if remote and not offer_sample:
-            self.verifier = Verifier(state, self.sources, remote, metrics, checks)
-            offer_sample = self.verifier.offer
-        self._offer_sample = offer_sample
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def tokenize(self, request: Request) -> Prompt:
         """Never raises. At worst the prompt has a guessed length and no token ids."""
-        prompt = await self._tokenize_or_guess(request)
+        if len(self._models) == 1:
+            prompt = await self._tokenize_or_guess(self._models.commonest, request)
+        else:
+            prompt = await self._tokenize_for_its_model(request)
+        if prompt.fallback and not request.dry_run:
+            self._metrics.fallbacks.labels(prompt.fallback).inc()
         if len(prompt.sequences) > _MAX_PROMPTS_ON_THE_LOOP and not request.dry_run:
-            prompt.sequences = _longest(prompt.sequences)
+            for each in (prompt, *prompt.variants):
+                each.sequences = _longest(each.sequences)
         request.tokenized_at = time.monotonic()
         return prompt
 
-    async def _tokenize_or_guess(self, request: Request) -> Prompt:
+    async def _tokenize_for_its_model(self, request: Request) -> Prompt:
+        groups = self._models.serving(model_of(request.body, thorough=not request.overloaded))
+        if len(groups) == 1:
+            return await self._tokenize_or_guess(groups[0][0], request)
+        prompts = await asyncio.gather(*(self._tokenize_or_guess(group[0], request) for group in groups))
+        for prompt, group in zip(prompts, groups, strict=True):
+            prompt.model_keys = tuple(model.info.model_key for model in group)
+        prompts[0].variants = prompts[1:]
+        return prompts[0]
+
+    async def _tokenize_or_guess(self, model: Model, request: Request) -> Prompt:
         api = apis.find_api(request.path) if request.path else apis.infer_api(request.body, request.headers)
         try:
             if api and not request.skip_reason:
-                return await self._tokenize(api, request)
+                return await self._tokenize(model, api, request)
             reason = request.skip_reason or "other-path"
         except TokenizeError as error:
             reason = error.reason
@@ -121,16 +113,11 @@ class TokenizerService:
             reason = "error"
         if reason == "body-mode" and not api:
             reason = "other-path"
-        model = model_of(request.body) if request.body else _model_in_query(request.path)
-        prompt = Prompt("none", (), self._guess_length(request) if api else 0, model, exact=False)
-        return self._fall_back(request, prompt, reason)
+        name = model_of(request.body) if request.body else model_in_query(request.path)
+        length = _guess_length(request, model.state.context) if api else 0
+        return Prompt("none", (), length, name, exact=False, fallback=reason)
 
-    def _guess_length(self, request: Request) -> int:
-        """Most of a huge body is images or audio, and no prompt is longer than the context."""
-        tokens = max(len(request.body), request.declared_bytes) // _BYTES_PER_TOKEN
-        return min(max(tokens, 1), self._state.context or _LONGEST_GUESS)
-
-    async def _tokenize(self, api: apis.Api, request: Request) -> Prompt:
+    async def _tokenize(self, model: Model, api: apis.Api, request: Request) -> Prompt:
         timeout = min(DEADLINE_SECONDS - request.waited, math.inf if request.timeout is None else request.timeout)
         if request.overloaded:
             raise _overloaded()
@@ -139,63 +126,63 @@ class TokenizerService:
         deadline = asyncio.get_running_loop().time() + timeout
         on_loop = len(request.body) <= _MAX_BYTES_ON_THE_LOOP
 
-        job = partial(self._tokenize_locally, api, request.body)
+        job = partial(self._tokenize_locally, model, api, request.body)
         query, result = await self._run(partial(job, on_loop), deadline, on_loop)
         slow_template = isinstance(result, TokenizeError) and result.reason == "template-limit"
         if on_loop and (slow_template or _is_large_batch(query)):
             on_loop = False
             query, result = await self._run(partial(job, on_loop), deadline, on_loop)
         remote_deadline = deadline - _SHARE_FOR_APPROXIMATING * timeout
-        if self._media and not (isinstance(result, Prompt) and result.exact) and query.media_parts():
+        if model.media and not (isinstance(result, Prompt) and result.exact) and query.media_parts():
             run = partial(self._run, deadline=deadline, on_loop=on_loop)
-            tokenizer = self.sources.tokenizer_for(api, query)
+            tokenizer = model.sources.tokenizer_for(api, query)
             try:
-                return await self._media.tokenize(api, query, request.body, tokenizer, run, remote_deadline)
+                return await model.media.tokenize(api, query, request.body, tokenizer, run, remote_deadline)
             except TokenizeError as error:
                 if isinstance(result, Prompt):
-                    return self._fall_back(request, result, error.reason)
+                    return replace(result, fallback=error.reason)
         if isinstance(result, Prompt):
-            if result.source == "local" and api.name not in self.sources.mismatched_apis:
-                self.sources.record(api.name, query.is_chat, "local")
-                if self._offer_sample and result.exact:
-                    self._offer_sample(api, request.body)
+            if result.source == "local" and api.name not in model.sources.mismatched_apis:
+                model.sources.record(api.name, query.is_chat, "local")
+                if result.exact:
+                    model.offer_sample(api, request.body)
             return result
 
         # A template can fail on one request and work for the rest, so an error is not reported as a switch of source.
         is_switch = result is None
         reason = "no-tokenizer" if result is None else result.reason
         # /tokenize gives the same ids to all images of one size, which would make different prompts look equal.
-        if self._remote and not query.has_media():
+        if model.remote and not query.has_media():
             try:
-                sequences = await self._remote.tokenize(api, query, request.body, remote_deadline)
+                sequences = await model.remote.tokenize(api, query, request.body, remote_deadline)
             except TokenizeError as error:
                 reason = error.reason
-                if is_switch and self._remote.unavailable_reason:
-                    self.sources.record(api.name, query.is_chat, "approximate", self._remote.unavailable_reason)
+                if is_switch and model.remote.unavailable_reason:
+                    model.sources.record(api.name, query.is_chat, "approximate", model.remote.unavailable_reason)
             else:
                 if is_switch:
-                    self.sources.record(api.name, query.is_chat, "engine")
+                    model.sources.record(api.name, query.is_chat, "engine")
                 return query.prompt("engine", sequences)
 
         prompt = await self._run(query.approximated, deadline, on_loop)
-        return self._fall_back(request, prompt, reason)
+        return replace(prompt, fallback=reason)
 
     def _tokenize_locally(
-        self, api: apis.Api, body: bytes, on_loop: bool
+        self, model: Model, api: apis.Api, body: bytes, on_loop: bool
     ) -> tuple[Query, Prompt | TokenizeError | None]:
         """Parse the body and try the `given` and `local` sources. This may run on a thread.
 
         Beside the query it returns the prompt, or an error that another source may not have, or None if no tokenizer
         may be used. It raises the errors that no source can avoid.
         """
-        state = self._state
+        state = model.state
         query = api.read(apis.parse(body), state.tokenizer, state.rules)
         if on_loop and _is_large_batch(query):
             return query, None  # The caller tries again on a thread.
         if query.ids:
             return query, query.given(state.context)
         # If no engine renders a request with media, local ids are the best for it even after a mismatch.
-        tokenizer = state.tokenizer if query.has_media() else self.sources.tokenizer_for(api, query)
+        tokenizer = state.tokenizer if query.has_media() else model.sources.tokenizer_for(api, query)
         if tokenizer is None:
             return query, None
         try:
@@ -230,16 +217,11 @@ class TokenizerService:
         finally:
             self._thread_slots.release()
 
-    def _fall_back(self, request: Request, prompt: Prompt, reason: str) -> Prompt:
-        if not request.dry_run:
-            self._metrics.fallbacks.labels(reason).inc()
-        prompt.fallback = reason
-        return prompt
 
-
-def _model_in_query(path: str) -> str | None:
-    """A WebSocket has no body, and names its model in the URL."""
-    return dict(parse_qsl(path.partition("?")[2])).get("model")
+def _guess_length(request: Request, context: int | None) -> int:
+    """Most of a huge body is images or audio, and no prompt is longer than the context."""
+    tokens = max(len(request.body), request.declared_bytes) // _BYTES_PER_TOKEN
+    return min(max(tokens, 1), context or _LONGEST_GUESS)
 
 
 def _overloaded() -> TokenizeError:

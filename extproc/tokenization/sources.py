@@ -10,6 +10,7 @@ from extproc.prompts.query import Query
 from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
+from extproc.tokenization.store import TokenizerSource
 from extproc.types import TokenSource
 
 log = structlog.get_logger()
@@ -21,23 +22,18 @@ _EFFECT_OF_SOURCE = {
 
 
 class TokenizerState:
-    """The current local tokenizer, or the reason why there is none.
+    """One model's local tokenizer, or the reason why there is none.
 
-    The tokenizer can be replaced at any time, for example when the engines move to another model. Only the event loop
-    writes to this object. Tokenizing threads read it.
+    Only the event loop writes to this object. Tokenizing threads read it.
     """
 
-    def __init__(
-        self,
-        tokenizer: ChatTokenizer | None = None,
-        unavailable_reason: str = "No engine has named its model yet.",
-        context: int | None = None,
-    ) -> None:
-        # This event is set while a tokenizer is loaded, and from a failure to load one until the next attempt.
-        self.settled = asyncio.Event()
-        self.tokenizer = tokenizer
-        self.unavailable_reason = unavailable_reason  # This tells the operator what to do while there is no tokenizer.
-        self.context = context  # The longest context length of any engine, to which a request may ask to be truncated.
+    def __init__(self) -> None:
+        self.tokenizer: ChatTokenizer | None = None
+        self.source: TokenizerSource | None = None
+        self.confirmed: bool | None = None  # Whether an engine gave the same ids for the probes. None is untested.
+        self.unavailable_reason = "No engine has named its model yet."  # This tells the operator what to do.
+        self.settled = asyncio.Event()  # It is set once a tokenizer is loaded, or an attempt has failed.
+        self.context: int | None = None  # The longest context length, to which a request may ask to be truncated.
         self.rules: EngineRules = VLLM
 
     def follow(self, context: int | None, rules: EngineRules) -> None:
@@ -45,17 +41,11 @@ class TokenizerState:
         self.context = context
         self.rules = rules
 
-    @property
-    def tokenizer(self) -> ChatTokenizer | None:
-        return self._tokenizer
-
-    @tokenizer.setter
-    def tokenizer(self, tokenizer: ChatTokenizer | None) -> None:
-        self._tokenizer = tokenizer
-        if tokenizer is None:
-            self.settled.clear()
-        else:
-            self.settled.set()
+    def use(self, source: TokenizerSource | None, tokenizer: ChatTokenizer | None) -> None:
+        self.source = source
+        self.tokenizer = tokenizer
+        self.confirmed = None
+        self.settled.set()
 
 
 class TokenSources:

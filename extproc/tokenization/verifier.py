@@ -8,21 +8,22 @@ again until it matches. Other requests would prove nothing, since they may have 
 """
 
 import asyncio
+import contextlib
 import json
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from extproc.prompts import apis
-from extproc.prompts.errors import TokenizeError
+from extproc.prompts.errors import LoadError, TokenizeError
 from extproc.prompts.tokenizer import ChatTokenizer
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.files import load_as_written
 from extproc.tokenization.remote import RemoteTokenizer
 from extproc.tokenization.sources import TokenizerState, TokenSources
+from extproc.tokenization.store import TokenizerStore
 
 SAMPLE_SECONDS = 1.0
 MAX_SAMPLE_BYTES = 2**20
@@ -50,11 +51,18 @@ class Verifier:
     """Keeps `TokenSources.mismatched_apis` and the `token-ids` check up to date. No request waits for it."""
 
     def __init__(
-        self, state: TokenizerState, sources: TokenSources, remote: RemoteTokenizer, metrics: Metrics, checks: Checks
+        self,
+        state: TokenizerState,
+        sources: TokenSources,
+        remote: RemoteTokenizer,
+        store: TokenizerStore,
+        metrics: Metrics,
+        checks: Checks,
     ) -> None:
         self._state = state
         self._sources = sources
         self._remote = remote
+        self._store = store
         self._metrics = metrics
         self._checks = checks
         self._samples: dict[apis.Api, bytes] = {}
@@ -84,25 +92,31 @@ class Verifier:
 
     async def _probe_new_tokenizer(self) -> None:
         """Test a tokenizer as soon as an engine answers, without waiting for traffic."""
-        tokenizer = self._state.tokenizer
-        if tokenizer is None or tokenizer is self._probed_tokenizer:
+        state = self._state
+        tokenizer = state.tokenizer
+        source = state.source
+        if tokenizer is None or source is None or tokenizer is self._probed_tokenizer:
             return
         text_probe = _probe("/completions", _TEXT_PROBE)
         chat_probe = _probe("/chat/completions", _CHAT_PROBE)
         matches = await self._try_compare(*text_probe)
-        if matches is None:
-            return
-        if not matches:
+        if matches is False and tokenizer.differs_from_file:
             # The engine may be on transformers 4, which runs tokenizer.json as written.
-            as_written = await asyncio.to_thread(load_as_written, tokenizer)
-            if as_written:
-                self._state.tokenizer = as_written
-                if not await self._try_compare(*text_probe):
-                    self._state.tokenizer = tokenizer
-        self._probed_tokenizer = self._state.tokenizer
-        # A mismatch on a probe means that the configuration is wrong, so it never expires.
-        await self._check(*text_probe, math.inf)
-        await self._check(*chat_probe, math.inf)
+            with contextlib.suppress(LoadError):
+                source = replace(source, as_written=True)
+                as_written = await self._store.load(source)
+                if await self._try_compare(*text_probe, as_written) and state.tokenizer is tokenizer:
+                    tokenizer = as_written
+                    state.use(source, tokenizer)
+        if matches is not None and state.tokenizer is tokenizer:
+            self._probed_tokenizer = tokenizer
+            for api in list(self._mismatches):
+                self._clear(api)
+            # A mismatch on a probe means that the configuration is wrong, so it never expires.
+            await self._check(*text_probe, math.inf)
+            await self._check(*chat_probe, math.inf)
+        if state.tokenizer is tokenizer:
+            state.confirmed = matches is not None and not self._mismatches
 
     async def _check(self, api: apis.Api, body: bytes, mismatch_seconds: float) -> None:
         """Switch the API to remote tokenizing if our ids for this body differ from an engine's."""
@@ -123,21 +137,24 @@ class Verifier:
             matches = True  # The engine no longer accepts this request, so it is no longer evidence of a mismatch.
         mismatch.consecutive_matches = mismatch.consecutive_matches + 1 if matches else 0
         if mismatch.consecutive_matches >= _MATCHES_TO_RECOVER or time.monotonic() > mismatch.expires_at:
-            del self._mismatches[api]
-            self._sources.mismatched_apis.discard(api.name)
-            self._sources.refresh()
-            self._checks.report("token-ids", None, api.name)
+            self._clear(api)
 
-    async def _try_compare(self, api: apis.Api, body: bytes) -> bool | None:
+    def _clear(self, api: apis.Api) -> None:
+        del self._mismatches[api]
+        self._sources.mismatched_apis.discard(api.name)
+        self._sources.refresh()
+        self._checks.report("token-ids", None, api.name)
+
+    async def _try_compare(self, api: apis.Api, body: bytes, tokenizer: ChatTokenizer | None = None) -> bool | None:
         """Like `_compare`, but None if either side gives no ids."""
         try:
-            return await self._compare(api, body)
+            return await self._compare(api, body, tokenizer)
         except TokenizeError:
             return None
 
-    async def _compare(self, api: apis.Api, body: bytes) -> bool:
+    async def _compare(self, api: apis.Api, body: bytes, tokenizer: ChatTokenizer | None = None) -> bool:
         """Whether our ids for this body equal an engine's. Raises TokenizeError if either side gives none."""
-        tokenizer = self._state.tokenizer
+        tokenizer = tokenizer or self._state.tokenizer
         if tokenizer is None:
             return True
         query = await asyncio.to_thread(lambda: api.read(apis.parse(body), tokenizer, self._state.rules))
@@ -152,7 +169,7 @@ class Verifier:
         """If even plain text mismatches, the tokenizer is wrong. Otherwise the chat template is."""
         if "completions" in self._sources.mismatched_apis or api.name in ("embeddings", "generate"):
             name = self._state.tokenizer.name if self._state.tokenizer else None
-            return f"The engine tokenizes text differently from {name}. Set --tokenizer to the one it runs."
+            return f"The engine tokenizes text differently from {name}. Set --tokenizer or --model-tokenizer."
         return (
             "The engine builds chat prompts differently. Give the picker the engine's --chat-template and template "
             "variables (--chat-template-kwargs), and its time zone."

@@ -168,3 +168,21 @@ class Link(asyncio.Protocol):
             self._outgoing = []
             frame = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
             self._transport.writelines([len(frame).to_bytes(_LENGTH_BYTES), frame])
+
+
+class PoolLink:
+    """The calls about one pool. The other end names its handlers with `for_pool`."""
+
+    def __init__(self, link: Link, pool: str) -> None:
+        self._link = link
+        self._prefix = f"{pool}/"
+
+    def notify(self, name: str, *arguments: Any) -> None:
+        self._link.notify(self._prefix + name, *arguments)
+
+    def call(self, name: str, *arguments: Any, urgent: bool = True) -> asyncio.Future[Any]:
+        return self._link.call(self._prefix + name, *arguments, urgent=urgent)
+
+
+def for_pool(pool: str, handlers: Handlers) -> dict[str, Callable[..., Any]]:
+    return {f"{pool}/{name}": handler for name, handler in handlers.items()}

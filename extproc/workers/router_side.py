@@ -12,12 +12,15 @@ from extproc.engines.recorder import EngineRecorder
 from extproc.engines.sinks import Progress
 from extproc.picker import Picker
 from extproc.scheduling.flow_control import FlowControl
+from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import TokenizedRequest
-from extproc.telemetry.checks import Checks
+from extproc.scheduling.reservations import Reservations
+from extproc.telemetry.checks import Checks, ScopedChecks
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.service import TokenizerService
+from extproc.tokenization.models import Models
 from extproc.types import Endpoint, Outcome, Prompt, RefusedError, Request, Reservation, ResponseEvent, Route
-from extproc.workers.link import Handlers, Link
+from extproc.workers.link import Handlers, PoolLink
+from extproc.workers.messages import PoolView
 
 _SCRAPE_CALLS = ("record_info", "record_api_key", "record_started", "record_gauges", "record_failure")
 _EVENT_CALLS = ("record_progress", "load", "load_fresh", "restore", "merge_history")
@@ -80,7 +83,7 @@ class WorkerEngines:
     taken for one about a new endpoint in the same slot.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: PoolLink) -> None:
         self._link = link
         self._next_id = itertools.count()
         self._endpoints: dict[int, Endpoint] = {}
@@ -110,51 +113,64 @@ class WorkerEngines:
         return handler
 
 
-class WorkerChecks:
-    """One worker's problems. Its name is their subject, so a healthy worker cannot clear the problem of another."""
-
-    def __init__(self, name: str, checks: Checks) -> None:
-        self._name = name
-        self._checks = checks
-        self._subjects: set[str] = set()
-
-    def report(self, name: str, problem: str | None, subject: str, hint: bool) -> None:
-        subject = f"{self._name} {subject}".strip()
-        self._subjects.add(subject)
-        self._checks.report(name, problem, subject, hint)
-
-    def forget(self) -> None:
-        for subject in self._subjects:
-            self._checks.forget(subject)
-
-
 @dataclass(frozen=True, slots=True)
 class RouterServices:
-    """The router's parts that workers call."""
+    """The parts of one pool that workers call."""
 
     picker: Picker
+    pool: Pool
     flow_control: FlowControl
+    reservations: Reservations
     events: EventRecorder
     scrapes: EngineRecorder
-    tokenizers: TokenizerService
+    models: Models
     metrics: Metrics
     checks: Checks
+    view: Callable[[], PoolView]
 
-    def handlers(self, requests: WorkerRequests, engines: WorkerEngines, checks: WorkerChecks) -> Handlers:
-        assert self.tokenizers.verifier
+
+class WorkerShare:
+    """All that one worker holds of one pool."""
+
+    def __init__(self, name: str, link: PoolLink, services: RouterServices) -> None:
+        self._services = services
+        self._requests = WorkerRequests(services.picker, services.flow_control)
+        self._checks = ScopedChecks(services.checks, name)
+        self.link = link
+        self.engines = WorkerEngines(link)
+
+    def handlers(self) -> Handlers:
+        services = self._services
+        engines = self.engines
         return {
-            "pick": requests.pick,
-            "observe": requests.observe,
-            "release": requests.release,
-            **{name: engines.by_id(getattr(self.scrapes, name)) for name in _SCRAPE_CALLS},
-            **{name: engines.by_id(getattr(self.events, name)) for name in _EVENT_CALLS},
-            "apply": engines.by_id(_without_waiting(self.events.apply)),
-            "choose_source": engines.by_id(_without_waiting(self.events.choose_source)),
-            "record_source": self.tokenizers.sources.record,
-            "offer_sample": self.tokenizers.verifier.offer,
-            "record_metric": self.metrics.record,
-            "report_check": checks.report,
+            "pick": self._requests.pick,
+            "observe": self._requests.observe,
+            "release": self._requests.release,
+            "stores_response": lambda response_id: services.reservations.storing(response_id) is not None,
+            **{name: engines.by_id(getattr(services.scrapes, name)) for name in _SCRAPE_CALLS},
+            **{name: engines.by_id(getattr(services.events, name)) for name in _EVENT_CALLS},
+            "apply": engines.by_id(_without_waiting(services.events.apply)),
+            "choose_source": engines.by_id(_without_waiting(services.events.choose_source)),
+            "record_source": self._record_source,
+            "offer_sample": self._offer_sample,
+            "record_metric": services.metrics.record,
+            "report_check": self._checks.report,
         }
+
+    def release(self) -> None:
+        """The worker has ended."""
+        self._requests.release_all()
+        self._checks.close()
+        for endpoint in self.engines.ids:
+            self._services.events.reading_stopped(endpoint)
+
+    def _record_source(self, model_key: str, *arguments: Any) -> None:
+        if model := self._services.models.get(model_key):
+            model.sources.record(*arguments)
+
+    def _offer_sample(self, model_key: str, *arguments: Any) -> None:
+        if model := self._services.models.get(model_key):
+            model.offer_sample(*arguments)
 
 
 def _without_waiting(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[..., Any]:

@@ -24,13 +24,13 @@ from extproc.telemetry.metrics import Metrics
 from extproc.tokenization.sources import TokenizerState, TokenSources
 from extproc.tokenization.verifier import MAX_SAMPLE_BYTES, SAMPLE_SECONDS
 from extproc.types import Endpoint, EngineError, EngineInfo, Outcome, Request, Reservation, ResponseEvent, TokenSource
-from extproc.workers.link import Link
+from extproc.workers.link import PoolLink
 
 
 class RemotePicker:
     """Rewrites and tokenizes here, and has the router do the rest of the pick. The body never leaves this process."""
 
-    def __init__(self, link: Link, reader: RequestReader) -> None:
+    def __init__(self, link: PoolLink, reader: RequestReader) -> None:
         self._link = link
         self._reader = reader
         self._ids = itertools.count()
@@ -56,7 +56,7 @@ class RemotePicker:
 class RemoteRecorder:
     """Both the `EventSink` and the `ScrapeSink`. In a worker, an endpoint's slot is the id that the router gave it."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: PoolLink) -> None:
         self._link = link
 
     def record_info(self, endpoint: Endpoint, info: EngineInfo) -> None:
@@ -103,8 +103,9 @@ class RemoteRecorder:
 class RemoteSources(TokenSources):
     """Tells the router which source of token ids is in use, so that a switch is reported once for the replica."""
 
-    def __init__(self, link: Link, state: TokenizerState, metrics: Metrics, checks: Checks) -> None:
+    def __init__(self, link: PoolLink, model_key: str, state: TokenizerState, metrics: Metrics, checks: Checks) -> None:
         super().__init__(state, metrics, checks)
+        self._model_key = model_key
         self._link = link
         self._sent: dict[tuple[str, bool], TokenSource] = {}
 
@@ -112,27 +113,28 @@ class RemoteSources(TokenSources):
         # The router may go back to "local" by itself, so any other source is sent each time that it is used.
         if source != "local" or self._sent.get((api_name, is_chat)) != source:
             self._sent[api_name, is_chat] = source
-            self._link.notify("record_source", api_name, is_chat, source, why_not_remote)
+            self._link.notify("record_source", self._model_key, api_name, is_chat, source, why_not_remote)
 
 
 class RemoteVerifier:
     """Sends sample requests to the router's verifier, no faster than that can use them."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: PoolLink, model_key: str) -> None:
         self._link = link
+        self._model_key = model_key
         self._sent_at: dict[Api, float] = {}
 
     def offer(self, api: Api, body: bytes) -> None:
         now = time.monotonic()
         if len(body) <= MAX_SAMPLE_BYTES and now - self._sent_at.get(api, -math.inf) >= SAMPLE_SECONDS:
             self._sent_at[api] = now
-            self._link.notify("offer_sample", api, body)
+            self._link.notify("offer_sample", self._model_key, api, body)
 
 
 class _RemoteInstrument:
     """A counter or a histogram."""
 
-    def __init__(self, link: Link, name: str, labels: tuple[str, ...] = ()) -> None:
+    def __init__(self, link: PoolLink, name: str, labels: tuple[str, ...] = ()) -> None:
         self._link = link
         self._name = name
         self._labels = labels
@@ -149,7 +151,7 @@ class _RemoteInstrument:
 class RemoteMetrics(Metrics):
     """Counts in the router's metrics, so that there is one /metrics and no count dies with a worker."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: PoolLink) -> None:
         self._link = link
         super().__init__()
 
@@ -162,7 +164,7 @@ class RemoteMetrics(Metrics):
 class RemoteChecks(Checks):
     """Reports to the router's checks, and only when something changes."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: PoolLink) -> None:
         super().__init__()
         self._link = link
         self._sent: dict[tuple[str, str], tuple[str | None, bool]] = {}

@@ -6,22 +6,24 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import structlog
 
 from extproc.engines.ports import EventSource
 from extproc.engines.sinks import Progress
-from extproc.gateway.server import check_port_is_free
-from extproc.scheduling.pool import Pool
+from extproc.gateway.server import check_port_is_free, port_flag
+from extproc.gateway.tls import Certificate
 from extproc.settings import Settings, SettingsError
+from extproc.telemetry.checks import Checks
 from extproc.telemetry.tasks import keep_running
 from extproc.tokenization.service import thread_count, usable_cores
 from extproc.types import Endpoint
-from extproc.workers.link import Link, LinkError
+from extproc.workers.link import Link, LinkError, PoolLink, for_pool
 from extproc.workers.messages import RouterView, WorkerConfig
-from extproc.workers.router_side import RouterServices, WorkerChecks, WorkerEngines, WorkerRequests
+from extproc.workers.router_side import RouterServices, WorkerShare
 
 log = structlog.get_logger()
 
@@ -45,9 +47,7 @@ def worker_count(settings: Settings) -> int:
 class _Worker:
     process: asyncio.subprocess.Process
     link: Link
-    requests: WorkerRequests
-    engines: WorkerEngines
-    checks: WorkerChecks
+    shares: dict[str, WorkerShare]  # The keys are the pools' names.
     view: RouterView | None = None  # The last one that it was sent.
     serving: bool = False
     missed_heartbeats: int = 0
@@ -64,33 +64,64 @@ class _Worker:
             self.process.kill()
 
 
-class Supervisor:
-    """To the rest of the router, this is both the ext-proc port and the reader of the engines.
+class _PoolReaders:
+    """An endpoint is read by the worker whose number is its slot, plus the pool's offset, modulo their count."""
 
-    Workers are numbered, and an endpoint is read by the worker whose number is its slot modulo their count. A
-    replacement takes the number of the worker that died, and goes on from where the index of each endpoint is.
+    def __init__(self, pool: str, offset: int, workers: list[_Worker | None]) -> None:
+        self._pool = pool
+        self._offset = offset
+        self._workers = workers
+
+    def add(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
+        if worker := self.reader_of(endpoint):
+            worker.shares[self._pool].engines.add(endpoint, source, progress)
+
+    def remove(self, endpoint: Endpoint) -> None:
+        if worker := self.reader_of(endpoint):
+            worker.shares[self._pool].engines.remove(endpoint)
+
+    def request_snapshot(self, endpoint: Endpoint) -> None:
+        if worker := self.reader_of(endpoint):
+            worker.shares[self._pool].engines.request_snapshot(endpoint)
+
+    def read_models(self) -> None:
+        for worker in filter(None, self._workers):
+            worker.shares[self._pool].link.notify("read_models")
+
+    def reader_of(self, endpoint: Endpoint) -> _Worker | None:
+        return self._workers[(endpoint.slot + self._offset) % len(self._workers)]
+
+
+class Supervisor:
+    """To the rest of the router, this is the ext-proc ports, and gives the readers of each pool's engines.
+
+    Workers are numbered. A replacement takes the number of the worker that died, and goes on from where the index of
+    each endpoint is.
     """
 
     def __init__(
         self,
-        settings: Settings,
         count: int,
-        chat_template: str | None,
-        pool: Pool,
-        services: RouterServices,
-        view: Callable[[], RouterView],
+        listeners: Mapping[str, Settings],
+        pools: Mapping[str, RouterServices],
+        certificate: Certificate | None,
+        checks: Checks,
     ) -> None:
-        self._pool = pool
-        self._services = services
-        self._view = view
-        self._port_holder = _hold_port(settings)
-        self.port: int = self._port_holder.getsockname()[1]
-        share = replace(settings, max_buffered_bytes=max(settings.max_buffered_bytes // count, 1))
-        self._config = WorkerConfig(share, self.port, view().key_pair, chat_template, max(thread_count() // count, 1))
+        """`listeners` has the settings of each pool's port, and of the front port."""
+        self._pools = pools
+        self._certificate = certificate
+        self._checks = checks
+        self._port_holders = {name: _hold_port(settings) for name, settings in listeners.items()}
+        self.ports: dict[str, int] = {name: holder.getsockname()[1] for name, holder in self._port_holders.items()}
+        shares = {
+            name: replace(each, grpc_port=self.ports[name], max_buffered_bytes=max(each.max_buffered_bytes // count, 1))
+            for name, each in listeners.items()
+        }
+        self._config = WorkerConfig(shares, self._view().key_pair, max(thread_count() // count, 1))
         self._workers: list[_Worker | None] = [None] * count
         self._tasks: list[asyncio.Task[None]] = []
         self._first_start = [asyncio.get_running_loop().create_future() for _ in range(count)]
-        self._ready = False
+        self._ready: frozenset[str] = frozenset()
         self._draining = False
         self.on_serving_changed: Callable[[], None] = lambda: None
 
@@ -118,9 +149,9 @@ class Supervisor:
             if problem:
                 raise SettingsError(problem)
 
-    async def set_ready(self, ready: bool) -> None:
-        self._ready = ready
-        calls = [worker.link.call("set_ready", ready) for worker in self._running() if worker.serving]
+    async def set_ready(self, ready_pools: frozenset[str]) -> None:
+        self._ready = ready_pools
+        calls = [worker.link.call("set_ready", ready_pools) for worker in self._running() if worker.serving]
         # A worker that hangs must not hold up the health port or the drain.
         await asyncio.wait([asyncio.gather(*calls, return_exceptions=True)], timeout=1)
 
@@ -141,23 +172,11 @@ class Supervisor:
         for worker in workers:
             worker.kill()
         await exits
-        self._port_holder.close()
+        for holder in self._port_holders.values():
+            holder.close()
 
-    def add(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
-        if worker := self._reader_of(endpoint):
-            worker.engines.add(endpoint, source, progress)
-
-    def remove(self, endpoint: Endpoint) -> None:
-        if worker := self._reader_of(endpoint):
-            worker.engines.remove(endpoint)
-
-    def request_snapshot(self, endpoint: Endpoint) -> None:
-        if worker := self._reader_of(endpoint):
-            worker.engines.request_snapshot(endpoint)
-
-    def read_models(self) -> None:
-        for worker in self._running():
-            worker.link.notify("read_models")
+    def readers(self, pool: str) -> _PoolReaders:
+        return _PoolReaders(pool, list(self._pools).index(pool), self._workers)
 
     async def _supervise(self, number: int) -> None:
         """Keep one worker running."""
@@ -170,19 +189,20 @@ class Supervisor:
             if not first_start.done():
                 first_start.set_result(f"worker {number} did not start: {problem}")
                 return
-            self._services.metrics.worker_restarts.inc()
+            next(iter(self._pools.values())).metrics.worker_restarts.inc()
             log.warning("a worker ended and will be replaced", worker=number, cause=problem)
             detail = f"It is being replaced, because {problem}. Its requests failed. See the log and the memory limit."
-            self._services.checks.report("workers", detail, f"worker {number} process")
+            self._checks.report("workers", detail, f"worker {number} process")
             await asyncio.sleep(_RESTART_DELAY_SECONDS)
 
     async def _run_worker(self, number: int) -> str:
         """Run a worker until it ends, release all that it held, and return why it ended."""
         worker = await self._spawn(number)
         self._workers[number] = worker
-        for endpoint in self._pool:
-            if self._reader_of(endpoint) is worker:
-                self._services.events.start_reading(endpoint)
+        for name, services in self._pools.items():
+            for endpoint in services.pool:
+                if self.readers(name).reader_of(endpoint) is worker:
+                    services.events.start_reading(endpoint)
         problem = None
         worker.view = self._view()
         try:
@@ -198,10 +218,8 @@ class Supervisor:
         self._workers[number] = None
         worker.link.close()
         worker.kill()
-        worker.requests.release_all()
-        worker.checks.forget()
-        for endpoint in worker.engines.ids:
-            self._services.events.reading_stopped(endpoint)
+        for share in worker.shares.values():
+            share.release()
         self.on_serving_changed()
         status = await worker.process.wait()
         return problem or (f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}")
@@ -210,7 +228,7 @@ class Supervisor:
         worker.serving = True
         worker.missed_heartbeats = 0
         worker.link.notify("set_ready", self._ready)
-        self._services.checks.report("workers", None, f"worker {number} process")
+        self._checks.report("workers", None, f"worker {number} process")
         self.on_serving_changed()
         if not self._first_start[number].done():
             self._first_start[number].set_result(None)
@@ -228,15 +246,20 @@ class Supervisor:
         assert process.stdin
         process.stdin.write(pickle.dumps(self._config))  # The settings hold secrets, so they are not arguments.
         process.stdin.close()
-        services = self._services
         link = Link()
-        requests = WorkerRequests(services.picker, services.flow_control)
-        worker = _Worker(
-            process, link, requests, WorkerEngines(link), WorkerChecks(f"worker {number}", services.checks)
-        )
-        handlers = services.handlers(worker.requests, worker.engines, worker.checks)
-        await link.open(ours, {**handlers, "heartbeat": worker.heartbeat})
+        shares = {
+            name: WorkerShare(f"worker {number}", PoolLink(link, name), each) for name, each in self._pools.items()
+        }
+        worker = _Worker(process, link, shares)
+        handlers: dict[str, Callable[..., Any]] = {"heartbeat": worker.heartbeat}
+        for name, share in shares.items():
+            handlers |= for_pool(name, share.handlers())
+        await link.open(ours, handlers)
         return worker
+
+    def _view(self) -> RouterView:
+        key_pair = self._certificate.current() if self._certificate else None
+        return RouterView(key_pair, {name: services.view() for name, services in self._pools.items()})
 
     async def _sync_views(self) -> None:
         while True:
@@ -261,14 +284,11 @@ class Supervisor:
     def _running(self) -> Iterator[_Worker]:
         return filter(None, self._workers)
 
-    def _reader_of(self, endpoint: Endpoint) -> _Worker | None:
-        return self._workers[endpoint.slot % len(self._workers)]
-
 
 def _hold_port(settings: Settings) -> socket.socket:
     """Bind the ext-proc port without listening. That fixes the number of port 0, and keeps it while workers restart."""
     host = settings.listen_host
-    check_port_is_free("--grpc-port", host, settings.grpc_port)
+    check_port_is_free(port_flag(settings), host, settings.grpc_port)
     holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)

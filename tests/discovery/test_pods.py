@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from extproc.discovery.api import POOLS, ApiError
-from extproc.discovery.operator import Operator
+from extproc.discovery.operator import Operator, SharedWatch
 from extproc.discovery.pods import Pod, PodCache, find_pool
 from extproc.scheduling.policies import Policies
 from extproc.settings import Settings
@@ -96,7 +96,9 @@ async def test_a_silent_watch_misses_nothing_a_dead_one_is_replaced_and_a_failed
 
     monkeypatch.setattr("extproc.discovery.operator.Api", lambda _: api)
     monkeypatch.setattr("extproc.discovery.operator.Watch", watch)
-    operator = Operator(Settings(pool_name="pool", resync_interval=0.01), checks, Policies(), published.append)
+    operator = Operator(
+        Settings(pool_name="pool", resync_interval=0.01), SharedWatch(None), checks, Policies(), published.append
+    )
     running = asyncio.create_task(operator.run())
     try:
         await until(lambda: watches)

@@ -117,11 +117,11 @@ async def test_a_request_that_cannot_wait_longer_goes_to_the_engine(rig, cause):
 async def test_replicas_respect_each_others_priorities_and_fill_a_free_slot_once(rig, tmp_path):
     redis = await start_redis(rig, tmp_path)
     pool = await Full().start(rig, replicas=2, hold=True, **redis.settings)
-    await until(lambda: all(each.app.parts.tracker.totals()[0].sum() == 1 for each in pool.pickers))
+    await until(lambda: all(each.served.parts.tracker.totals()[0].sum() == 1 for each in pool.pickers))
     for number, objective in enumerate(["", "", "high", "", ""]):
         pool.send(objective, through=number % 2)
         await pool.held(number + 1)
-    await until(lambda: pool.pickers[1].app.parts.peers.top_priority == 10)
+    await until(lambda: pool.pickers[1].served.parts.peers.top_priority == 10)
     pool.first.cancel()
     pool.sent.remove(pool.first)
     await pool.held(4)

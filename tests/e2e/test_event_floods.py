@@ -65,7 +65,7 @@ async def test_a_dropped_message_is_a_gap_even_if_none_follows_it(rig, monkeypat
     await engine.subscribed()
     await engine.publish(stored(first := ids(17)))
     await replica.settled(engine)
-    await until(lambda: not replica.app._events.readers._budget.live)
+    await until(lambda: not replica.served.events.readers._budget.live)
     monkeypatch.setattr("extproc.engines.budget.Account.admit_live", lambda *_: False)
     await engine.publish(stored(second := ids(17)))
     await until(lambda: replica.metric(f'kvpick_event_gaps_total{{result="{result}"}}'))
@@ -82,7 +82,7 @@ async def test_replays_larger_than_their_budget_take_turns_and_lose_nothing(rig,
     replica = await rig.picker([], endpoint=tuple(engine.spec() for engine in engines))
     await replica.settled(*engines)
     assert [row["blocks"] for row in (await replica.endpoints()).values()] == [30] * 4
-    await until(lambda: not replica.app._events.readers._budget.replayed)
+    await until(lambda: not replica.served.events.readers._budget.replayed)
 
 
 @pytest.mark.parametrize("workers", [0])
@@ -90,7 +90,7 @@ async def test_events_that_the_kernel_holds_back_all_come_even_across_a_restart(
     monkeypatch.setattr("extproc.engines.sockets.event_seconds", lambda _: 0.2)
     engine = await rig.enter_async_context(ScriptedEngine())
     replica = await rig.picker([], endpoint=(engine.spec(),))
-    (connection,) = replica.app._events.readers._connections.values()
+    (connection,) = replica.served.events.readers._connections.values()
     mark = connection.subscriber._subscription._mark
 
     async def held():

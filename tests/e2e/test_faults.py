@@ -20,7 +20,7 @@ def chats(client, seed):
 
 
 def fails(picker, name):
-    return any(check.name == name and not check.ok for check in picker.app.checks.all())
+    return any(check.name == name and not check.ok for check in picker.served.checks.all())
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def healthy(demo_model):
             )
             ours = statistics.fmean([(await chats(front, seed)).hit_rate for seed in range(ROUNDS)])
             assert ours > (await chats(plain, ROUNDS)).hit_rate + 0.30
-            picker.app.parts.tracker.expire(everything=True)
+            picker.served.parts.tracker.expire(everything=True)
             assert await picker.failing_after_next_check() == {}
             return ours
 
@@ -90,7 +90,7 @@ async def test_a_start_against_warm_engines_with_no_replay_raises_nothing_and_be
     picker = await rig.picker(engines)
     front = await rig.front(picker)
     results = [await chats(front, seed) for seed in range(ROUNDS)]
-    picker.app.parts.tracker.expire(everything=True)
+    picker.served.parts.tracker.expire(everything=True)
     assert statistics.fmean(each.hit_rate for each in results) > healthy - 0.05
     assert await picker.failing_after_next_check() == {}
     cached = sum(each.cached_tokens for each in results)

@@ -124,7 +124,7 @@ async def test_an_adapter_goes_where_it_is_loaded_and_else_where_there_is_room(r
     for name in ("poet", "cook"):  # These engines list no models, so only events show that a name is an adapter.
         await full.publish(stored(ids(16), lora_name=name))
     await picker.settled(full)
-    await until(lambda: all(endpoint.metrics.max_adapters for endpoint in picker.app.parts.pool))
+    await until(lambda: all(endpoint.metrics.max_adapters for endpoint in picker.served.parts.pool))
     for name, engine in [("poet", loaded), ("cook", roomy)] * 3:
         assert (await front.send(COMPLETIONS, completion(ids(100), model=name))).engine == engine.address
 
@@ -240,12 +240,12 @@ async def test_a_session_returns_to_its_endpoint_across_replicas_and_restarts_wh
         return address
 
     first = await endpoint_of_session(one)
-    await until(lambda: any(map(two.app.parts.sessions.on, two.app.parts.pool)))
+    await until(lambda: any(map(two.served.parts.sessions.on, two.served.parts.pool)))
     assert await endpoint_of_session(two) == first
     three = await rig.picker(engines, **settings)
     assert await endpoint_of_session(three) == first
     path.write_text("\n".join(spec(engine) for engine in engines if engine.address != first))
-    await until(lambda: len(three.app.parts.pool) == 2)
+    await until(lambda: len(three.served.parts.pool) == 2)
     assert await endpoint_of_session(three) != first
 
 

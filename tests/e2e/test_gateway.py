@@ -203,8 +203,8 @@ async def test_refusals(rig, mode, tmp_path):
 
 
 async def test_a_message_that_is_not_ext_proc_ends_only_its_own_stream(rig):
-    gateway = (await rig.picker(await rig.engines(1), secure_serving=False)).app.gateway
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{gateway.port}") as channel:
+    picker = await rig.picker(await rig.engines(1), secure_serving=False)
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{picker.grpc_port}") as channel:
         process = channel.stream_stream(f"/{SERVICE}/Process")
         good = process()
         bad = process()
@@ -216,7 +216,6 @@ async def test_a_message_that_is_not_ext_proc_ends_only_its_own_stream(rig):
 
 async def test_health_answers_to_every_name_on_both_ports_and_readiness_fails_on_drain(rig):
     app = (await rig.picker(await rig.engines(1), secure_serving=False)).app
-    gateway = app.gateway
     names = ["liveness", "", "readiness", "inference-extension", "envoy.service.ext_proc.v3.ExternalProcessor"]
 
     async def serving(port):
@@ -224,7 +223,7 @@ async def test_health_answers_to_every_name_on_both_ports_and_readiness_fails_on
             check = health_pb2_grpc.HealthStub(channel).Check
             return [(await check(health_pb2.HealthCheckRequest(service=name))).status == 1 for name in names]
 
-    assert await serving(gateway.port) == await serving(app.health.port) == [True] * 5
+    assert await serving(app.gateway.ports[""]) == await serving(app.health.port) == [True] * 5
     await app.drain()
     assert await serving(app.health.port) == [True, False, False, False, False]
 

@@ -103,7 +103,7 @@ async def test_a_gateway_that_does_not_wait_for_the_body_fails_a_check(rig, mode
     engine.gate.clear()
     body = json.dumps(chat("Hi", stream=True)).encode().ljust(40_000)
     async with front.open(CHAT, body):
-        assert picker.app.parts.tracker.totals()[1].tolist() == [10_000]
+        assert picker.served.parts.tracker.totals()[1].tolist() == [10_000]
     await picker.reaches('kvpick_fallbacks_total{reason="body-mode"}', 1)
     assert "FULL_DUPLEX_STREAMED" in (await picker.failing_after_next_check())["body-mode"]
 

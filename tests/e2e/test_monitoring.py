@@ -123,7 +123,7 @@ async def test_every_query_gives_data_and_the_alerts_follow_the_trouble(rig, tmp
 
     async def overload_raised():
         """Real overload would take the whole machine, so this records what it leaves in the metrics."""
-        metrics = replicas[0].app.metrics
+        metrics = replicas[0].served.metrics
         metrics.pick_wait_seconds.observe(2)
         metrics.fallbacks.labels("overload").inc()
         metrics.worker_restarts.inc()

@@ -138,7 +138,7 @@ async def test_a_new_endpoint_gets_no_request_until_it_has_answered(rig, tmp_pat
 
     new = await rig.enter_async_context(ScriptedEngine(middlewares=[while_loading]))
     path.write_text("\n".join([*map(spec, old), new.spec()]))
-    await until(lambda: len(picker.app.parts.pool) == 3)
+    await until(lambda: len(picker.served.parts.pool) == 3)
     replies = [await front.send(COMPLETIONS, completion(text(20))) for _ in range(30)]
     assert {reply.engine for reply in replies} == {engine.address for engine in old}
     rows = (await picker.explain(COMPLETIONS, completion("Hi")))["endpoints"]

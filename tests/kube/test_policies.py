@@ -1,5 +1,6 @@
 """Objectives, rewrites and role labels, against a real API server."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -53,9 +54,9 @@ async def test_objectives_and_rewrites_are_followed_even_when_their_crds_come_la
 
     await until(followed)
     assert await seen("foreign", "anything") == (0, "demo")
-    served = Counter(
-        [(await front.send(CHAT, chat("Hi", model="poet", max_tokens=1))).json["model"] for _ in range(200)]
-    )
+    for _ in range(200):
+        assert (await front.send(CHAT, chat("Hi", model="poet", max_tokens=1))).json["model"] == "poet"
+    served = Counter(json.loads(request.body)["model"] for request in engine.requests)
     assert served.keys() == {"v1", "v2"}
     assert 20 < served["v2"] < 85
 

@@ -8,13 +8,11 @@ from datetime import datetime
 import pytest
 
 from extproc.prompts import apis
-from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.tokenization.files import load_tokenizer
-from extproc.tokenization.service import TokenizerService
-from extproc.tokenization.sources import TokenizerState
 from extproc.types import Request
 from tests.support import RECORDINGS, SMOL, recorded
+from tests.support.fleets import local_service
 
 CASES = [case for name in ("cases", "models", "agents") for case in recorded(f"tokenize-{name}.jsonl")]
 
@@ -28,7 +26,7 @@ def load(name, template):
 
 async def tokenize(tokenizer, path, body):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return await TokenizerService(TokenizerState(tokenizer), None, Metrics(), Checks()).tokenize(Request(path, raw))
+    return await local_service(tokenizer, Metrics()).tokenize(Request(path, raw))
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])

@@ -76,7 +76,7 @@ class World:
             await self.agree()
         elif action < 0.8:
             app = self.replicas[rng.randrange(REPLICAS)].app
-            await app.replicator.snapshots.store_now(list(app.parts.pool))
+            await app.pools[0].replicator.snapshots.store_now(list(app.pools[0].parts.pool))
         elif action < 0.85:
             self.engine.restart()
             self.copies.clear()

@@ -184,7 +184,7 @@ async def test_history_made_during_an_outage_reaches_the_other_replica(rig, redi
     async def known(pairs):
         return all([sum((await r.holds(CHAT, body, "expected_tokens")).values()) > 150 for r, body in pairs])
 
-    await until(lambda: all(len(r.app.parts.index[e].history) for r in replicas for e in r.app.parts.pool))
+    await until(lambda: all(len(r.served.parts.index[e].history) for r in replicas for e in r.served.parts.pool))
     assert not await known([(replicas[0], bodies[1])])
     await redis.start()
     await until(lambda: known(itertools.product(replicas, bodies)))

@@ -71,7 +71,7 @@ async def test_a_peer_that_is_asked_in_the_middle_of_a_batch_answers_after_it(ri
     asker, peer = await follow(rig, redis, engine), await follow(rig, redis, engine)
     await engine.publish(stored(ids(16)))
     await peer.settled(engine)
-    snapshots, unsettled = peer.app.replicator.snapshots, [True] * 2
+    snapshots, unsettled = peer.served.replicator.snapshots, [True] * 2
     store_now = snapshots.store_now
 
     async def busy_at_first(endpoints):
@@ -82,9 +82,9 @@ async def test_a_peer_that_is_asked_in_the_middle_of_a_batch_answers_after_it(ri
 
     monkeypatch.setattr(snapshots, "store_now", busy_at_first)
     monkeypatch.setattr("extproc.replication.snapshots._ANSWER_SECONDS", 20)
-    await until(lambda: asker.app.replicator.snapshots._channel.listeners)
-    (endpoint,) = asker.app.parts.pool
-    assert (await asker.app.replicator.snapshots.load_fresh(endpoint)).position.sequence == 0
+    await until(lambda: asker.served.replicator.snapshots._channel.listeners)
+    (endpoint,) = asker.served.parts.pool
+    assert (await asker.served.replicator.snapshots.load_fresh(endpoint)).position.sequence == 0
     assert not unsettled
 
 
@@ -95,9 +95,9 @@ async def test_a_stalled_replica_cannot_overwrite_a_newer_snapshot(rig, redis):
     await engine.subscribed(1)
     await engine.publish(stored(ids(16)))
     await stalled.settled(engine)
-    (endpoint,), snapshots = stalled.app.parts.pool, stalled.app.replicator.snapshots
+    (endpoint,), snapshots = stalled.served.parts.pool, stalled.served.replicator.snapshots
     (head,) = await snapshots._store.heads([endpoint])
-    stale = stalled.app.parts.index[endpoint].snapshot(stalled.app._events.position(endpoint), time.time())
+    stale = stalled.served.parts.index[endpoint].snapshot(stalled.served.events.position(endpoint), time.time())
 
     await engine.publish(stored(ids(16)), to=[1])
     await current.settled(engine)
@@ -129,7 +129,7 @@ def test_comparing_snapshots(theirs, verdict):
 async def test_history_gives_affinity_without_events_is_shared_and_survives_a_restart(rig, redis):
     engines = await rig.engines(3, events_port=None)
     one, two = [await rig.picker(engines, **redis.settings) for _ in range(2)]
-    await until(lambda: two.app.replicator.channel.listeners)
+    await until(lambda: two.served.replicator.channel.listeners)
     opening = text(300)
     home = (await (await rig.front(one)).send(CHAT, chat(opening))).engine
     follow_up = chat(opening, "Yes.", "Why?")
@@ -151,12 +151,12 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
     front, sizes = await rig.front(replica), []
     listener = redis.client.pubsub()
     await listener.psubscribe("*")
-    await until(lambda: replica.app.replicator.channel.listeners)
+    await until(lambda: replica.served.replicator.channel.listeners)
     for _ in range(2):
         for _ in range(20):
             await front.send(COMPLETIONS, completion([77] * 200, cache_salt=f"tenant-{text(3)}"))
         await replica.settled(engine)
-        await replica.app.replicator.snapshots.store_now(list(replica.app.parts.pool))
+        await replica.served.replicator.snapshots.store_now(list(replica.served.parts.pool))
         (key,) = await redis.client.keys()
         sizes.append(await redis.client.hstrlen(key, "body"))
     assert 48 * 32 < min(sizes) <= max(sizes) < 64 * 32 + 400
@@ -170,7 +170,7 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
     assert opened.count(engine.address.encode()) > 30  # Each routed request names its endpoint.
     for telling in (b"tenant-", b"MMMMMM", b"M\0\0\0M\0\0\0"):
         assert telling not in opened
-    names, _ = replica.app.parts.index[next(iter(replica.app.parts.pool))].blocks.items()
+    names, _ = replica.served.parts.index[next(iter(replica.served.parts.pool))].blocks.items()
     assert names[0].tobytes() in opened
     assert not any(names[0].tobytes() in value for value, _ in seen)
     assert not {"cmdstat_scan", "cmdstat_flushdb"} & (await redis.client.info("commandstats")).keys()
@@ -201,7 +201,7 @@ async def test_a_damaged_snapshot_is_passed_over_and_replaced(rig, redis, damage
     assert await cached(replica, prompt) == 64
 
     async def mended():
-        snapshot = await replica.app.replicator.snapshots.load(next(iter(replica.app.parts.pool)))
+        snapshot = await replica.served.replicator.snapshots.load(next(iter(replica.served.parts.pool)))
         return snapshot and snapshot.position.sequence == 0
 
     await until(mended)
@@ -213,9 +213,9 @@ async def test_format_1_still_loads(rig, redis):
     for key, fields in fixture["keys"].items():
         await redis.client.hset(key, mapping={name: base64.b64decode(value) for name, value in fields.items()})
     replica = await rig.picker([], endpoint=("127.0.0.1:1,events=1",), **redis.settings)
-    (endpoint,) = replica.app.parts.pool
-    caches = replica.app.parts.caches
-    snapshot = await replica.app.replicator.snapshots.load(endpoint)
+    (endpoint,) = replica.served.parts.pool
+    caches = replica.served.parts.caches
+    snapshot = await replica.served.replicator.snapshots.load(endpoint)
     assert snapshot.position == Position(1000.0, 41, 1001.5, 0)
     caches.restore(endpoint, snapshot, snapshot.taken_at)
     for case in fixture["cases"]:
@@ -242,7 +242,7 @@ async def test_tls_and_passwords_work_and_no_log_shows_one(rig, tmp_path, server
     (engine,) = await rig.engines(1)
     url = f"rediss://:pa55%3Aw%40rd%2Fx@localhost:{port}/1"
     good = await rig.picker([engine], **redis.settings | {"redis_url": f"{url}?ssl_ca_certs={certificate}"})
-    assert good.app.replicator.channel.up
+    assert good.served.replicator.channel.up
     doubting = await rig.picker([engine], **redis.settings | {"redis_url": url})
     assert "ssl_ca_certs" in (await doubting.failing())["redis"]
     wrong = await serve(
@@ -284,7 +284,7 @@ async def test_a_round_writes_only_so_much_and_every_endpoint_gets_its_turn(rig,
     monkeypatch.setattr("extproc.replication.snapshots._ROUND_SECONDS", 600)
     engines = [await rig.enter_async_context(ScriptedEngine()) for _ in range(3)]
     replica = await rig.picker([], endpoint=tuple(engine.spec() for engine in engines), **redis.settings)
-    snapshots, pool = replica.app.replicator.snapshots, replica.app.parts.pool
+    snapshots, pool = replica.served.replicator.snapshots, replica.served.parts.pool
     for engine in engines:
         await engine.subscribed()
     for rounds in (1, 2, 3):

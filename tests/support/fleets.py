@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
-from extproc.diagnostics.state import State
+from extproc.diagnostics.state import ReplicaFacts, State
 from extproc.engines.budget import EventBudget
 from extproc.engines.event_recorder import EventRecorder
 from extproc.engines.recorder import EngineRecorder
@@ -20,8 +20,9 @@ from extproc.replication.load import SharedLoad
 from extproc.settings import Settings
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
+from extproc.tokenization.models import Model, Models
 from extproc.tokenization.service import TokenizerService
-from extproc.tokenization.sources import TokenizerState
+from extproc.tokenization.sources import TokenizerState, TokenSources
 from extproc.types import EndpointSpec, EventStatus, FirstToken, Request, ResponseStarted, Usage
 from tests.support import Clock
 
@@ -79,6 +80,14 @@ class Routed:
         self._picker.release(self.reservation, outcome)
 
 
+def local_service(tokenizer, metrics):
+    """A `TokenizerService` for one model, with no engine to ask."""
+    state = TokenizerState()
+    state.use(None, tokenizer)
+    models = Models(lambda info: Model(info, state, TokenSources(state, metrics, Checks())))
+    return TokenizerService(models, metrics, Checks())
+
+
 class Bench:
     """One pool's parts on a clock that the test moves. Each part is an attribute, such as `bench.index`."""
 
@@ -86,7 +95,7 @@ class Bench:
         self.clock = Clock()
         self.metrics = Metrics()
         self.checks = Checks()
-        tokenize = TokenizerService(TokenizerState(model), None, self.metrics, Checks()).tokenize
+        tokenize = local_service(model, self.metrics).tokenize
         settings = Settings(max_index_memory=max_bytes, **settings or {})
         secret = b"a secret for tests"
         self.parts = build_picker(settings, secret, tokenize, self.metrics, self.clock, rng=random.Random(0))
@@ -100,7 +109,7 @@ class Bench:
 
     def state(self):
         parts = (self.pool, self.index, self.tracker, self.capacity, self.saturation, self.flow_control.queue)
-        return State(*parts, self.outliers, self.checks, self.metrics, lambda: True, lambda _: None, lambda: 1)
+        return State(*parts, self.outliers, self.checks, self.metrics, ReplicaFacts([], lambda: [""]), lambda _: None)
 
     def recorder(self):
         parts = (self.pool, self.caches, self.tracker, self.capacity, self.outliers, self.adapters)

@@ -1,6 +1,7 @@
 """Simulated engines, real pickers and a real Envoy, started for one test and stopped after it."""
 
 import contextlib
+import copy
 import itertools
 import json
 import random
@@ -84,6 +85,19 @@ class Replica(Client):
     def __init__(self, session, admin_port, grpc_port, app=None):
         super().__init__(session, f"127.0.0.1:{admin_port}")
         self.grpc_port, self.app = grpc_port, app
+        self.served = app and app.pools[0]
+        self._query = {}
+
+    def of(self, pool):
+        """The same replica, as one of its pools."""
+        other = copy.copy(self)
+        other._query = {"pool": pool}
+        other.grpc_port = (self.app.gateway.ports if self.app else self.ports["pools"])[pool]
+        other.served = self.app and next(each for each in self.app.pools if each.name == pool)
+        return other
+
+    def open(self, path, body=None, **options):
+        return super().open(path, body, params=self._query, **options)
 
     async def state(self):
         return (await self.send("/state")).json
@@ -140,7 +154,7 @@ class Replica(Client):
             idle = not any(each["in_flight"] for each in seen.values())
             if engines and self.app:
                 # A scrape may have caught a request that went straight to an engine, and a short prompt would avoid it.
-                idle = idle and not self.app.parts.capacity.load().requests.any()
+                idle = idle and not self.served.parts.capacity.load().requests.any()
             return idle and all(seen[engine.address]["sequence"] == engine.sequence for engine in engines)
 
         await until(check)
@@ -176,7 +190,7 @@ class Rig(contextlib.AsyncExitStack):
         defaults = {"endpoint": tuple(map(spec, engines)), "tokenizer": self.model, "message_timeout": 30}
         defaults |= {"bind_address": "127.0.0.1", "workers": self.workers, **ANY_PORTS}
         app = await self.enter_async_context(App(Settings(**defaults | settings)))
-        replica = Replica(self.session, app.admin.port, app.gateway.port, app)
+        replica = Replica(self.session, app.admin.port, app.gateway.ports[app.pools[0].name], app)
         await replica.ready()
         if wait:
             await replica.listening(*engines)

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from extproc.prompts.errors import LoadError
-from extproc.tokenization.files import load_as_written, load_tokenizer
+from extproc.tokenization.files import load_tokenizer
 from tests.support import RECORDINGS, SMOL
 
 
@@ -29,9 +29,9 @@ def test_load_errors_name_their_cause(tmp_path):
         load_tokenizer(str(RECORDINGS / "tiny-bos"), "\n{% if %}")
 
 
-def test_the_file_as_written_is_loaded_only_if_it_is_another_tokenizer(smol):
-    text = "a    12\n\n    7"
-    as_written = load_as_written(smol)
+def test_the_file_as_written_is_another_tokenizer_only_for_some_models(smol):
+    text = "Pier\n\n    12"
+    as_written = load_tokenizer(smol.name, as_written=True)
     assert as_written.encoder.encode(text).tolist() != smol.encoder.encode(text).tolist()
-    assert load_as_written(as_written) is None
-    assert load_as_written(load_tokenizer(str(RECORDINGS / "tiny-bos"))) is None
+    assert (smol.differs_from_file, as_written.differs_from_file) == (True, False)
+    assert not load_tokenizer(str(RECORDINGS / "tiny-bos")).differs_from_file

@@ -7,17 +7,16 @@ from unittest.mock import Mock
 import pytest
 
 from extproc.prompts import apis
-from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.tokenization.service import TokenizerService, thread_count
-from extproc.tokenization.sources import TokenizerState
+from extproc.tokenization.service import thread_count
 from extproc.types import Request
+from tests.support.fleets import local_service
 
 
 async def tokenize(tokenizer, body, **request_fields):
     """The prompt of a completion request, and the reasons of the fall-backs that were counted."""
     metrics = Metrics()
-    service = TokenizerService(TokenizerState(tokenizer), None, metrics, Checks())
+    service = local_service(tokenizer, metrics)
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
     prompt = await service.tokenize(Request("/v1/completions", raw, **request_fields))
     return prompt, [sample.labels["reason"] for sample in metrics.fallbacks.collect()[0].samples if sample.value]
