@@ -178,7 +178,8 @@ class LayoutLearner:
         return ignored
 
     def saved(self) -> LearnedLayout:
-        return LearnedLayout(self._tally.tobytes(), self._tiers.tobytes(), self._facts.tobytes(), self._lookahead)
+        used = int(np.flatnonzero(self._tally[:, GROUP_ID] != NO_GROUP).max(initial=0)) + 1
+        return LearnedLayout(self._tally[:used].tolist(), self._tiers.tolist(), self._facts.tolist(), self._lookahead)
 
     def restore(self, saved: LearnedLayout | None, main_id: int | None, block_size: int) -> None:
         """An older release saved only the main group and its block size."""
@@ -186,9 +187,9 @@ class LayoutLearner:
         self._described_size = self._described_size or block_size
         self.main_id = NO_GROUP if main_id is None else main_id
         if saved:
-            self._tally[:] = np.frombuffer(saved.tally, np.int64).reshape(self._tally.shape)
-            self._tiers[:] = np.frombuffer(saved.tiers, np.int64).reshape(self._tiers.shape)
-            self._facts[:] = np.frombuffer(saved.facts, np.int64)
+            self._tally[: len(saved.tally)] = saved.tally
+            self._tiers[:] = saved.tiers
+            self._facts[:] = saved.facts
             self._lookahead = saved.lookahead
         elif main_id is not None:
             self._tally[0, [GROUP_ID, SIZE, COVERED]] = (main_id, block_size, _RESTORED_COVERAGE)

@@ -34,11 +34,11 @@ class Position(msgspec.Struct, frozen=True):
 
 
 class LearnedLayout(msgspec.Struct):
-    """The arrays of a `LayoutLearner` (int64)."""
+    """The arrays of a `LayoutLearner` as lists. The tally ends at its last group."""
 
-    tally: bytes
-    tiers: bytes
-    facts: bytes
+    tally: list[list[int]]
+    tiers: list[list[int]]
+    facts: list[int]
     lookahead: int
 
 

@@ -28,7 +28,8 @@ async def test_a_sound_set_up_passes_and_nothing_is_left_in_redis(rig, tmp_path)
     flags = [f"--endpoint={engine.address}" for engine in engines]
     status, out, err = await run(*KVPICK, "doctor", *flags, "--json", env=redis.env)
     assert (status, trouble(json.loads(out)), err) == (0, {}, "")
-    names = ["membership", "http", "prefix-caching", "events", "replay", "token-ids", "chat-template", "redis"]
+    names = ["membership", "http", "prefix-caching", "events", "replay", "layout", "token-ids"]
+    names += ["chat-template", "redis"]
     assert [each["name"] for each in json.loads(out)["checks"]] == names
     assert await redis.client.keys() == []
 

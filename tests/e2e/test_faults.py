@@ -16,7 +16,8 @@ WRONG_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 
 
 def chats(client, seed):
-    return run_chats(client.url, MODEL, chats=20, turns=5, at_once=4, words=600, seed=seed)
+    """One request at a time, so that the hit rate does not depend on how busy the test machine is."""
+    return run_chats(client.url, MODEL, chats=12, turns=5, at_once=1, words=600, seed=seed)
 
 
 def fails(picker, name):
@@ -76,8 +77,7 @@ async def test_a_fault_is_named_and_the_hit_rate_holds(rig, healthy, tmp_path, r
         rates.append((await chats(front, len(rates))).hit_rate)
     await named
     failing = await picker.failing()
-    # With no exact token ids and no response bodies, prefill can only be estimated, which costs about three points.
-    assert statistics.fmean(rates) > healthy - (0.05 if tokenizing or response != "NONE" else 0.08)
+    assert statistics.fmean(rates) > healthy - 0.05
     assert list(failing) == [check]
     assert words in failing[check]
     assert check == "token-ids" or failing[check].startswith(f"{engines[-1].address}: ")

@@ -60,7 +60,10 @@ class World:
             async def equal(replica=replica):
                 (state,) = (await replica.endpoints()).values()
                 held = [(await replica.holds(COMPLETIONS, {"prompt": p}))[self.engine.address] for p in self.prompts]
-                return (state["sequence"], state["blocks"], held) == expected
+                if (state["sequence"], state["blocks"], held) != expected:
+                    print("expected", expected, "and found", held, state)
+                    return False
+                return True
 
             await until(equal)
 

@@ -159,7 +159,7 @@ async def test_redis_holds_one_bounded_key_an_endpoint_and_nothing_of_a_prompt(r
         await replica.served.replicator.snapshots.store_now(list(replica.served.parts.pool))
         (key,) = await redis.client.keys()
         sizes.append(await redis.client.hstrlen(key, "body"))
-    assert 48 * 32 < min(sizes) <= max(sizes) < 64 * 32 + 400
+    assert 48 * 32 < min(sizes) <= max(sizes) < 64 * 32 + 500
     assert 0 < await redis.client.ttl(key) <= 24 * 3600
     seen = [(value, key) for value in (await redis.client.hgetall(key)).values()]
     while message := await listener.get_message(timeout=0):
