@@ -21,6 +21,7 @@ Clock = Callable[[], float]
 TokenSource = Literal["given", "local", "engine", "approximate", "none"]
 
 FRONT = "*"  # Among the names of pools, this stands for the ext-proc port that chooses a pool by the model.
+TYPICAL_OUTPUT_TOKENS = 256
 SILENCE_SECONDS = 0.25  # A stream that ends after a shorter pause than this was cut, and was not silent.
 
 

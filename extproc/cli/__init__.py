@@ -5,6 +5,7 @@
 - `doctor`: checks a configuration, or a running picker.
 - `explain`: shows where a request would be routed.
 - `top`: shows the state of each endpoint.
+- `replay`: simulates a trace with each routing policy.
 - `admin_client`: calls a running picker's admin port.
 - `terminal`: builds tables, and escapes untrusted text.
 
@@ -19,6 +20,7 @@ import click
 from extproc.cli.demo import demo
 from extproc.cli.doctor import doctor
 from extproc.cli.explain import explain
+from extproc.cli.replay import replay
 from extproc.cli.serve import serve
 from extproc.cli.top import top
 from extproc.settings import SettingsError
@@ -38,7 +40,7 @@ class _ServeByDefault(click.Group):
 
 @click.group(
     cls=_ServeByDefault,
-    commands=[serve, demo, doctor, explain, top],
+    commands=[serve, demo, doctor, explain, top, replay],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="kvpick")

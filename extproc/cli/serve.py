@@ -9,7 +9,7 @@ import click
 from extproc.settings import Settings
 
 
-class _ParsedType(click.ParamType):  # type: ignore[type-arg]
+class ParsedType(click.ParamType):  # type: ignore[type-arg]
     """Lets click use a parsing function from `settings`, and report its error as a mistake in the flag."""
 
     name = "value"
@@ -44,7 +44,7 @@ def _option(field: "dataclasses.Field[Any]") -> click.Option:
         type_options = {"type": click.Choice(kind, case_sensitive=False)}
         help_text += f" One of {', '.join(kind)}."
     else:
-        type_options = {"type": _ParsedType(kind)}
+        type_options = {"type": ParsedType(kind)}
 
     default = field.metadata["shown"]
     if default not in (None, ()):

@@ -15,13 +15,22 @@ import numpy as np
 from extproc.index.prefix_index import Index
 from extproc.load.endpoint import EndpointLoad, InFlightPrompt
 from extproc.load.pending import PendingPrefixes
-from extproc.types import BlockKeys, Clock, Endpoint, Floats, Outcome, Overlap, RequestKeys, Words
+from extproc.types import (
+    TYPICAL_OUTPUT_TOKENS,
+    BlockKeys,
+    Clock,
+    Endpoint,
+    Floats,
+    Outcome,
+    Overlap,
+    RequestKeys,
+    Words,
+)
 
 _EVENT_GRACE_SECONDS = 2.0  # An ended request's events get this long to arrive.
 # Estimating prefill visits every endpoint that needs it, so the more there are, the less often it is done.
 _ESTIMATE_SECONDS_PER_ENDPOINT = 0.0001
 _SHORTEST_PREFILL_SECONDS = 1.0  # A prefiller that has the whole prompt cached still has to send it to the decoder.
-_TYPICAL_OUTPUT_TOKENS = 256
 _SECONDS_PER_OUTPUT_TOKEN = 0.02
 _MAX_PROMPTS = 16  # Prompts are compared in pairs, so the rest of a larger batch is tracked by its length alone.
 _MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
@@ -167,7 +176,7 @@ class LoadTracker:
 
     def expected_seconds(self, request: InFlightRequest, output_tokens: int) -> float:
         """A guess of how long a request will run. `output_tokens` is its max_tokens, or 0."""
-        output = min(output_tokens or _TYPICAL_OUTPUT_TOKENS, _TYPICAL_OUTPUT_TOKENS)
+        output = min(output_tokens or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS)
         return request.tokens_ahead / self._loads[request.endpoint].prefill_rate + output * _SECONDS_PER_OUTPUT_TOKEN
 
     def confirm(self, endpoint: Endpoint, stored: Words, block_size: int) -> None:

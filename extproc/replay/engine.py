@@ -1,23 +1,34 @@
-"""A model server: first come first served, chunked prefill, and an LRU prefix cache. A 32B model on two H100s.
+"""A model server: first come first served, chunked prefill, and an LRU prefix cache.
 
 Output memory is reserved when a request begins, so nothing is preempted. Steps that only decode are taken in bulk.
 """
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import OrderedDict, deque
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
-from benchmarks.fleet.timeline import Timeline
-from benchmarks.fleet.workloads import Call
+from extproc.replay.timeline import Timeline
+from extproc.replay.trace import Call
 
-KV_TOKENS = 307_200
-_STEP_TOKENS, _STEP_SEQUENCES = 8192, 256
-_STEP_SECONDS, _TOKEN_SECONDS, _CONTEXT_SECONDS = 12e-3, 55e-6, 48e-9
-_DOUBLING_CONTEXT = 30_000
-_EVENT_LAG = 0.015
+_STEP_TOKENS = 8192
+_STEP_SEQUENCES = 256
+_CONTEXT_SHARE = 48 / 55_000  # A token of context adds this share of a prefilled token's time to each decode step.
+_DOUBLING_CONTEXT = 30_000  # At this position, attention doubles the time to prefill a token.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineModel:
+    """The defaults stand for a 32B model on two H100s."""
+
+    cache_tokens: int = 307_200
+    prefill_rate: float = 1 / 55e-6  # Tokens a second, at the start of a prompt.
+    step_seconds: float = 0.012  # The time of a step with almost nothing to do.
+    event_seconds: float = 0.015  # How late its KV events reach the router.
 
 
 @dataclass(slots=True, eq=False)
@@ -45,8 +56,16 @@ class Listener(Protocol):
 
 
 class Engine:
-    def __init__(self, number: int, block_size: int, timeline: Timeline, listener: Listener) -> None:
-        self._number, self._size, self._timeline, self._listener = number, block_size, timeline, listener
+    def __init__(
+        self, number: int, model: EngineModel, block_size: int, timeline: Timeline, listener: Listener
+    ) -> None:
+        self._number = number
+        self._model = model
+        self._size = block_size
+        self._timeline = timeline
+        self._listener = listener
+        self._token_seconds = 1 / model.prefill_rate
+        self._context_seconds = _CONTEXT_SHARE / model.prefill_rate
         self.waiting: deque[Flight] = deque()
         self.gauges = (0, 0, 0.0)  # Running, waiting and memory use, as of the last step.
         self._prefilling: list[Flight] = []
@@ -56,7 +75,8 @@ class Engine:
         self._cached: set[int] = set()
         self._removed: list[int] = []
         self._private = 0  # Tokens of output and of partial blocks.
-        self._context = self._step = 0
+        self._context = 0
+        self._step = 0
         self._order = count()
         self._plan: tuple[float, int, list[tuple[Flight, int]]] | None = None  # Start, steps, prefill chunks.
 
@@ -78,20 +98,21 @@ class Engine:
     def _decode_cost(self) -> tuple[float, float]:
         """The next step's seconds, and how much longer each later one takes."""
         sequences = len(self._decoding)
-        base = _STEP_SECONDS + sequences * _TOKEN_SECONDS + self._context * _CONTEXT_SECONDS
-        return base, sequences * _CONTEXT_SECONDS
+        base = self._model.step_seconds + sequences * self._token_seconds + self._context * self._context_seconds
+        return base, sequences * self._context_seconds
 
     def _begin(self) -> None:
         budget, chunks, seconds = _STEP_TOKENS - len(self._decoding), list[tuple[Flight, int]](), 0.0
         while budget and (len(chunks) < len(self._prefilling) or self._admit()):
             flight = self._prefilling[len(chunks)]
             tokens = min(flight.call.length - flight.computed, budget)
-            seconds += tokens * _TOKEN_SECONDS * (1 + (flight.computed + tokens / 2) / _DOUBLING_CONTEXT)
+            seconds += tokens * self._token_seconds * (1 + (flight.computed + tokens / 2) / _DOUBLING_CONTEXT)
             budget -= tokens
             chunks.append((flight, tokens))
             # As in vLLM, a block can be hit from the moment that it is scheduled.
             self._cached.update(self._chunk_blocks(flight, tokens))
-        self.gauges = len(self._prefilling) + len(self._decoding), len(self.waiting), self._used() / KV_TOKENS
+        running = len(self._prefilling) + len(self._decoding)
+        self.gauges = running, len(self.waiting), self._used() / self._model.cache_tokens
         self._plan = None
         if chunks or self._decoding:
             self._schedule(self._timeline.now, 1 if chunks else self._decoding[0][0] - self._step, chunks, seconds)
@@ -113,16 +134,17 @@ class Engine:
         flight, pins, size = self.waiting[0], self._pins, self._size
         call = flight.call
         private = call.length - len(call.blocks) * size + call.output
-        if running and self._used() + private + size * sum(block not in pins for block in call.blocks) > KV_TOKENS:
+        capacity = self._model.cache_tokens
+        if running and self._used() + private + size * (len(call.blocks) - leading(call.blocks, pins)) > capacity:
             return False
-        hits = next((at for at, block in enumerate(call.blocks) if block not in self._cached), len(call.blocks))
+        hits = leading(call.blocks, self._cached)
         flight.cached = flight.computed = min(hits, (call.length - 1) // size) * size
         flight.found = hits
         self._private += private
         for block in call.blocks:
             pins[block] = pins.get(block, 0) + 1
             self._idle.pop(block, None)
-        for _ in range(min(len(self._idle) - (KV_TOKENS - self._used()) // size, len(self._idle))):
+        for _ in range(min(len(self._idle) - (capacity - self._used()) // size, len(self._idle))):
             block, _ = self._idle.popitem(last=False)
             self._cached.discard(block)
             self._removed.append(block)
@@ -148,7 +170,7 @@ class Engine:
                 flight.first_token = self._timeline.now
                 self._listener.first_token(flight)
         if stored or self._removed:
-            self._timeline.after(_EVENT_LAG, self._listener.events, self._number, self._removed, stored)
+            self._timeline.after(self._model.event_seconds, self._listener.events, self._number, self._removed, stored)
             self._removed = []
         while self._decoding and self._decoding[0][0] <= self._step:
             self._release(heapq.heappop(self._decoding)[2])
@@ -165,3 +187,10 @@ class Engine:
                 self._idle[block] = None
         flight.ended = self._timeline.now
         self._listener.ended(flight)
+
+
+def leading(blocks: list[int], known: Container[int], also: Container[int] = ()) -> int:
+    """How many leading blocks are known. A cache evicts a prompt from its end, so a binary search is enough."""
+    if not blocks or (blocks[0] not in known and blocks[0] not in also):
+        return 0
+    return bisect_left(blocks, True, key=lambda block: block not in known and block not in also)
