@@ -1,9 +1,14 @@
-# No image is published. Build one with `make image`, push it, and name it here.
+# A packaged chart names the image of its release. From a checkout, build one with `make image`, push it and name it here.
 image:
   repository: kvpick
   tag: ""  # Default: the chart's appVersion.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+
+# For an umbrella chart. The schema also takes `global`, and `enabled` for a dependency's condition.
+nameOverride: ""  # Replaces the chart's name, or its alias, in object names and selectors.
+fullnameOverride: ""  # The name of the Deployment, with which the names of the other objects begin.
+commonLabels: {}  # Added to every object and pod.
 
 # The gateway that calls kvpick: gke, istio, envoy (Envoy AI Gateway or agentgateway), nginx (NGINX Gateway Fabric), or
 # none for any other. With standalone, the chart adds an Envoy sidecar, so that no gateway is needed.
@@ -23,13 +28,22 @@ pool:
   # a pool that the chart creates, and keeps them if the release has them already.
   gkePolicies: auto
 
-# An HTTPRoute that sends requests to the pool.
+# Several pools behind one deployment. An entry takes every field of `pool`, which then holds their defaults, and:
+#   port: its ext-proc port. Default: 9002 for the first, and one that follows from its name for the others.
+#   models: the model names that its HTTPRoute matches.
+#   matches, engineEventPorts, gatewayPatch: {route, rules}: in place of the values of those names below.
+pools: []  # For example [{name: qwen, models: [Qwen/Qwen3-8B]}, {name: phi, models: [microsoft/phi-4]}].
+
+# An HTTPRoute for each pool, which sends requests to it.
 httpRoute:
   create: false
   parentRefs: []  # For example [{name: my-gateway}].
   hostnames: []
   # The requests that it takes, such as [{headers: [{name: X-Gateway-Base-Model-Name, value: qwen}]}]. Default: all.
   matches: []
+  # The header into which the gateway copies a request's model, for pools[].models. Default: x-ai-eg-model with
+  # provider=envoy, and X-Gateway-Base-Model-Name otherwise.
+  modelHeader: ""
 
 # With false, the gateway sends kvpick no response bodies, which saves most of kvpick's CPU. It needs provider=istio, or
 # provider=envoy with Envoy AI Gateway. NGINX and the standalone Envoy never send them.
@@ -47,9 +61,11 @@ requestTimeoutSeconds: 3600
 # By default, kvpick loads the tokenizer of the model that the engines report.
 tokenizer:
   hubName: ""  # A model name on the Hugging Face Hub, such as Qwen/Qwen3-8B.
+  revision: ""  # Its branch, tag or commit on the Hub.
   hubTokenSecret: {name: "", key: token}  # The Secret with a Hugging Face token, for a gated or private model.
   volume: {}  # A volume source to use instead of the Hub, such as {persistentVolumeClaim: {claimName: models}}.
   path: ""  # The tokenizer's folder within that volume.
+  models: {}  # For several models, each one's tokenizer: a name on the Hub, or with `volume` a folder within it.
 
 # The Secret with the engines' API key, if they require one.
 engineApiKeySecret: {name: "", key: api-key}
@@ -75,9 +91,8 @@ redis:
   resources:
     requests: {cpu: 100m, memory: 512Mi}
 
-# The Secret with the key that hashes prompt blocks and encrypts what is stored in Redis. Default: generated once, and
-# kept across upgrades. Tools that only render the chart, such as Argo CD, would generate it again at every sync, so
-# with those, name existing Secrets here and in redis.passwordSecret.
+# The Secret with the key that hashes prompt blocks and encrypts what is stored in Redis. Default: generated in the
+# cluster by the first pod, and kept across upgrades.
 indexSecret: {name: "", key: index-secret}
 
 # The worker processes of each replica, beside its router. With 0, one process does everything. "auto" runs one for each
@@ -89,6 +104,7 @@ autoscaling:
   enabled: false  # Scales kvpick on its CPU use and on the wait, with `replicas` as the minimum.
   maxReplicas: 4
   targetCPUUtilizationPercentage: 70
+  behavior: {}  # As in a HorizontalPodAutoscaler.
   # The time that requests wait for kvpick. It shows a saturated router beside idle workers, which CPU use does not.
   wait:
     # adapter (prometheus-adapter, with examples/prometheus-adapter.yaml), keda, or none to scale on CPU use alone.
@@ -110,6 +126,7 @@ prefixIndex:
 
 serviceMonitor:
   create: false
+  interval: ""  # Such as 15s. Default: that of your Prometheus.
   labels: {}
 prometheusRule:
   create: false  # Alerts on the metrics that the ServiceMonitor scrapes.
@@ -135,12 +152,20 @@ standalone:
     requests: {cpu: 500m, memory: 256Mi}
 
 # Any other flag of `kvpick serve`, without its leading dashes, such as {max-index-memory: 2GiB}.
-# The chart does not check the names. The values are visible in the pod's arguments, so put no password here.
+# The chart refuses a name that is not a flag, and a secret, which would be visible in the pod's arguments.
 # With provider=istio, fallback-endpoints is 2 unless you set it.
 flags: {}
 env: []
 extraVolumes: []
 extraVolumeMounts: []
+initContainers: []
+extraObjects: []  # More objects for the release, as maps or as text. Each is rendered as a template.
+
+serviceAccount:
+  create: true
+  name: ""  # Default: the Deployment's name.
+  annotations: {}
+podSecurityContext: {}  # Added to that of kvpick's pods, such as {fsGroup: 10001}.
 
 # The router uses one core. The memory covers a full index of the default size and a large tokenizer.
 # A request that is left as it is here grows by 1 CPU or 512Mi for each worker, up to its limit. Any other is used as

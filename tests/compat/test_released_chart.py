@@ -1,4 +1,6 @@
 import json
+from functools import reduce
+from operator import getitem
 
 import pytest
 import yaml
@@ -19,7 +21,7 @@ EVERYTHING = [
 def schema_facts(path, schema, root):
     yield path
     if reference := schema.get("$ref"):
-        yield from schema_facts(path, root["definitions"][reference.rpartition("/")[2]], root)
+        yield from schema_facts(path, reduce(getitem, reference.split("/")[1:], root), root)
     for each in schema.get("allOf", ()):
         yield from schema_facts(path, each, root)
     kinds = schema.get("type", [])
@@ -56,10 +58,13 @@ async def test_rendered_objects(provider):
             if each["kind"] == "Deployment":
                 # An upgrade fails if a selector differs at all.
                 facts.append(f"{name} selects {shown(each['spec']['selector'])}")
+                # The Secret is rendered empty, and this container gives it the keys.
+                for container in each["spec"]["template"]["spec"].get("initContainers", []):
+                    if container["name"] == "fill-secret":
+                        _, secret, *keys = container["args"]
+                        facts += [f"{case}: v1 Secret {secret} has {key}" for key in keys]
             elif each["kind"] == "Service":
                 facts += [f"{name} has port {port.get('name')} at {port['port']}" for port in each["spec"]["ports"]]
-            elif each["kind"] == "Secret":
-                facts += [f"{name} has {key}" for key in each.get("data", {}) | each.get("stringData", {})]
     assert_kept(f"chart-{provider}", facts)
 
 

@@ -85,7 +85,7 @@ async def test_every_query_gives_data_and_the_alerts_follow_the_trouble(rig, tmp
         bodies = [completion([10 + n] * 2000, max_tokens=40) for n in range(4)] + [chat(text(50))]
         await asyncio.gather(*(front.send(CHAT if "messages" in body else COMPLETIONS, body) for body in bodies))
 
-    variables = {"$namespace": "models", "$job": "qwen-kvpick", "$__rate_interval": "1m"}
+    variables = {"$namespace": "models", "$job": "qwen-kvpick", "$pool": ".*", "$__rate_interval": "1m"}
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queries += [
         each["metadata"]["query"]

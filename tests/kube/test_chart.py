@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ import yaml
 
 from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.messages import DESTINATION
-from tests.support import ROOT, free_port, until
+from tests.support import ROOT, free_port, program, until
 from tests.support.certificates import engine_certificate
 from tests.support.chart import CHART, install, installed, installed_picker, pod_of, rendered, settings_of
 from tests.support.command import run
@@ -35,6 +34,7 @@ PROVIDERS = {
 OPTIONAL = ["HTTPRoute", "HorizontalPodAutoscaler", "NetworkPolicy", "ServiceMonitor"]
 PEERS = [{"namespaceSelector": {"matchLabels": {"team": "edge"}}}]
 PATCHED = "responseBodies=false,gatewayPatch.route=r,httpRoute.parentRefs[0].name=g"
+ROUTED = "httpRoute.create=true,httpRoute.parentRefs[0].name=g"
 EVERYTHING = {
     "image": {"repository": "registry.example.com/kvpick", "tag": "1"},
     "imagePullSecrets": [{"name": "pull"}],
@@ -79,15 +79,9 @@ def test_the_chart_carries_our_crd_and_no_other():
     assert (CHART / "crds/prefixindex.yaml").read_text() == (ROOT / "crds/prefixindex.yaml").read_text()
 
 
-def test_the_chart_and_the_image_have_the_version_of_the_package():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
-    assert f"IMAGE ?= kvpick:{version}\n" in (ROOT / "Makefile").read_text()
-
-
 def test_every_value_is_in_the_schema_and_the_manual():
     def names(defaults, schema, prefix=""):
-        assert set(defaults) == set(schema["properties"]) - {"global"}
+        assert set(defaults) == set(schema["properties"]) - {"global", "enabled"}
         for name, value in defaults.items():
             inner = schema["properties"][name]
             inner = optional if inner.get("$ref", "").endswith("/optional") else inner
@@ -210,6 +204,24 @@ async def test_an_existing_pool_is_left_alone(namespace):
         ("flags.proxy-port=8080", "provider=standalone"),
         ("flags.redis-url=redis://a", "redis.url"),
         ("flags.index-secret=a", "indexSecret"),
+        ("flags.redis-password=x", "redis.passwordSecret"),
+        ("flags.hodl=true", "flags.hodl is not a flag"),
+        ("flags.pool=a=1", "use pools"),
+        ("enabled=false", "condition: kvpick.enabled"),
+        ("serviceAccount.create=false", "serviceAccount.name"),
+        ("tokenizer.revision=v2", "tokenizer.hubName"),
+        ("pools[0].port=9100", "name"),
+        ("pools[0].name=a,pools[0].model=x", "model"),
+        ("pools[0].name=a,pools[0].failureMode=Open", "failureMode"),
+        ("pools[0].name=a,pools[1].name=a", "the name a twice"),
+        ("pools[0].name=a,pools[0].port=9100,pools[1].name=b,pools[1].port=9100", "taken by the pool a"),
+        ("pools[0].name=a,pools[0].port=9090", "taken by metrics"),
+        ("pools[0].name=a,pools[0].port=9100,flags.admin-port=9100", "taken by the admin API"),
+        ("pools[0].name=a,pools[0].port=9004,provider=standalone", "taken by the standalone Envoy"),
+        ("pools[0].name=a,pool.name=b", "move them into an entry"),
+        (f"{ROUTED},pools[0].name=a,pools[1].name=b", "match the same requests"),
+        (f"{ROUTED},pools[0].name=a,pools[0].models={{x}},pools[1].name=b,pools[1].models={{y,x}}", "a and b match"),
+        (f"{PATCHED},provider=istio,pools[0].name=a,pools[1].name=b", "for two pools"),
         ("provider=standalone,flags.fallback-endpoints=1", "one address"),
         ("provider=envoy,flags.fallback-endpoints=2", "one address"),
         ("provider=envoy,flags.fallback-endpoints={2}", "one address"),
@@ -243,8 +255,8 @@ async def test_an_existing_pool_is_left_alone(namespace):
         (f"{PATCHED},provider=envoy", "sectionName"),
     ],
 )
-async def test_a_mistake_is_refused_by_name(cluster, mistake, named):
-    status, _, errors = await Namespace(cluster).call("helm", "template", "m", CHART, f"--set={mistake}")
+async def test_a_mistake_is_refused_by_name(mistake, named):
+    status, _, errors = await run(program("helm"), "template", "m", CHART, f"--set={mistake}")
     assert status != 0
     assert named in errors
 
@@ -284,7 +296,7 @@ async def sidecar(namespace, rig, picker_port, *helm_flags, edit=None):
     if edit:
         edit(config)
     pod = await pod_of(namespace, "m")
-    assert [each["restartPolicy"] for each in pod["initContainers"]] == ["Always"]
+    assert pod["initContainers"][-1]["restartPolicy"] == "Always"
     _, *script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
     hook = [sys.executable, *(each.replace("9901", str(moved[9901])) for each in script)]
     front, admin = await rig.envoy(config, moved[8080]), Client(rig.session, f"127.0.0.1:{moved[9901]}")

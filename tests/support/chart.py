@@ -2,6 +2,7 @@
 
 import base64
 import re
+import sys
 from collections import defaultdict
 
 import yaml
@@ -45,7 +46,7 @@ async def installed_picker(namespace, release):
 
 
 async def settings_of(namespace, release):
-    args, _, _ = await installed_picker(namespace, release)
+    _, *args = (await installed_container(namespace, release, "picker", secrets=False))[0]
     # click keeps the help option of a command's first context, so this one has the settings of the real command.
     settings = to_settings(serve.make_context("serve", args, **cli.context_settings).params)
     settings.validate()
@@ -56,10 +57,21 @@ async def pod_of(namespace, release):
     return (await installed(namespace, release, "deployment"))["spec"]["template"]["spec"]
 
 
-async def installed_container(namespace, release, component):
+async def fill_secret(namespace, pod):
+    """Run the pod's init container that fills the chart's Secret, if it has one, with the pod's own permissions."""
+    for container in pod.get("initContainers", []):
+        if container["name"] == "fill-secret":
+            arguments = [_expand(each, {}) for each in container["command"][1:] + container["args"]]
+            env = {"KUBECONFIG": await namespace.credentials(pod["serviceAccountName"])}
+            assert await run(sys.executable, *arguments, env=env) == (0, "", "")
+
+
+async def installed_container(namespace, release, component, secrets=True):
     deployment = await installed(namespace, release, "deployment", component)
     pod = deployment["spec"]["template"]["spec"]
     (container,) = pod["containers"]
+    if secrets:
+        await fill_secret(namespace, pod)
     fields = {
         "metadata.name": deployment["metadata"]["name"] + "-0",
         "metadata.namespace": namespace.name,
@@ -73,6 +85,8 @@ async def installed_container(namespace, release, component):
                 value = _expand(variable.get("value", ""), env)
             case {"fieldRef": {"fieldPath": path}}:
                 value = fields[path]
+            case {"secretKeyRef": _} if not secrets:
+                continue
             case {"secretKeyRef": {"name": name, "key": key}}:
                 value = base64.b64decode((await namespace.get("secret", name))["data"][key]).decode()
             case source:

@@ -146,7 +146,7 @@ static_resources:
           - lb_endpoints:
               - endpoint:
                   address:
-                    socket_address: {address: 127.0.0.1, port_value: 9002}
+                    socket_address: {address: 127.0.0.1, port_value: {{ include "kvpick.frontPort" . }}}
     {{- $engineOptions := dict "type" $type "tls" $tls.enabled "checkName" (and $verify (not $ownAuthority)) }}
     {{- if $retries }}
     - name: engines

@@ -1,49 +1,39 @@
+{{/* In an umbrella chart, the chart's name is its alias, which keeps the selectors of two aliases apart. */}}
+{{- define "kvpick.appName" -}}
+{{ .Values.nameOverride | default .Chart.Name | trunc 63 | trimAll "-_" }}
+{{- end }}
+
 {{/* A Service's name must begin with a letter, hold no dot and leave room for a suffix. A release's need not. */}}
 {{- define "kvpick.name" -}}
-{{- $name := contains "kvpick" .Release.Name | ternary .Release.Name (printf "%s-kvpick" .Release.Name) -}}
-{{- if regexMatch "^[a-z][a-z0-9-]{0,51}$" $name -}}
+{{- $app := include "kvpick.appName" . -}}
+{{- $stem := eq $app "kvpick" | ternary .Release.Name (printf "%s-%s" .Release.Name $app) -}}
+{{- $name := or (ne $app "kvpick") (contains "kvpick" $stem) | ternary $stem (printf "%s-kvpick" $stem) -}}
+{{- if .Values.fullnameOverride -}}
+{{ .Values.fullnameOverride }}
+{{- else if regexMatch "^[a-z][a-z0-9-]{0,51}$" $name -}}
 {{ $name }}
 {{- else -}}
-kvpick-{{ .Release.Name | replace "." "-" | trunc 36 | trimAll "-" }}-{{ sha256sum .Release.Name | trunc 8 }}
+kvpick-{{ regexReplaceAll "[._]" (lower $stem) "-" | trunc 36 | trimAll "-" }}-{{ sha256sum $stem | trunc 8 }}
 {{- end -}}
 {{- end }}
 
-{{- define "kvpick.pool" -}}
-{{ .Values.pool.name | default .Release.Name }}
+{{- define "kvpick.serviceAccount" -}}
+{{ (.Values.serviceAccount).name | default (include "kvpick.name" .) }}
 {{- end }}
 
-{{/* The default is here because Helm would merge one in values.yaml into the user's labels. */}}
-{{- define "kvpick.poolLabels" -}}
-{{ .Values.pool.matchLabels | default (dict "app" (include "kvpick.pool" .)) | toJson }}
-{{- end }}
-
-{{- define "kvpick.poolRef" -}}
-{group: inference.networking.k8s.io, kind: InferencePool, name: {{ include "kvpick.pool" . | quote }}}
-{{- end }}
-
-{{/*
-Whether to add GKE's two policies. A pool that someone else made usually has its own, and the chart does not know its
-port. A release that has them already keeps them, because without them GKE would find no healthy model pod.
-*/}}
-{{- define "kvpick.gkePolicies" -}}
-{{- $wanted := toString .Values.pool.gkePolicies -}}
-{{- if and (eq .Values.provider "gke") (ne $wanted "false") -}}
-  {{- if or .Values.pool.create (eq $wanted "true") -}}
-    true
-  {{- else if and .Release.IsUpgrade (.Capabilities.APIVersions.Has "networking.gke.io/v1/HealthCheckPolicy") -}}
-    {{- if lookup "networking.gke.io/v1" "HealthCheckPolicy" .Release.Namespace (include "kvpick.name" .) }}true{{ end -}}
-  {{- end -}}
-{{- end -}}
+{{- define "kvpick.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "kvpick.pickerSelector" -}}
-app.kubernetes.io/name: kvpick
+app.kubernetes.io/name: {{ include "kvpick.appName" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: picker
 {{- end }}
 
 {{- define "kvpick.labels" -}}
-app.kubernetes.io/name: kvpick
+app.kubernetes.io/name: {{ include "kvpick.appName" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
@@ -56,7 +46,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 metadata:
   name: {{ .name | default (print (include "kvpick.name" .root) (.suffix | default "")) | quote }}
   namespace: {{ .namespace | default .root.Release.Namespace | quote }}
-  labels: {{- merge $own (.labels | default dict) | toYaml | nindent 4 }}
+  labels: {{- merge $own (.labels | default dict) (.root.Values.commonLabels | default dict) | toYaml | nindent 4 }}
 {{- end }}
 
 {{- define "kvpick.containerSecurity" -}}
@@ -85,8 +75,16 @@ values file is a float, as the default is, so only a 5 from --set or in quotes i
 
 {{- define "kvpick.args" -}}
 {{- $v := .Values -}}
-{{- $flags := dict "pool-name" (include "kvpick.pool" .) "pool-namespace" .Release.Namespace -}}
+{{- $flags := dict "pool-namespace" .Release.Namespace -}}
 {{- $_ := set $flags "secure-serving" $v.tls.enabled -}}
+{{- range include "kvpick.pools" . | fromJsonArray -}}
+  {{- if $v.pools -}}
+    {{- $_ = set $flags "pool" (append ($flags.pool | default list) (printf "%s=%d" .name (int .port))) -}}
+  {{- else -}}
+    {{- $_ = set $flags "pool-name" .name -}}
+  {{- end -}}
+{{- end -}}
+{{- if and $v.pools (eq $v.provider "standalone") }}{{ $_ = set $flags "front-port" (include "kvpick.frontPort" .) }}{{ end -}}
 {{- $_ = set $flags "drain-delay" (printf "%ss" (include "kvpick.drainDelay" .)) -}}
 {{- $_ = set $flags "drain-timeout" (printf "%ds" (int $v.shutdown.timeoutSeconds)) -}}
 {{- with $v.workers }}{{ $_ = set $flags "workers" . }}{{ end -}}
@@ -101,7 +99,14 @@ values file is a float, as the default is, so only a 5 from --set or in quotes i
 {{- /* Istio's routes retry a refused connection twice by default, and take the next endpoint of the list each time. */ -}}
 {{- if and (eq $v.provider "istio") (not (include "kvpick.givenFallbacks" .)) }}{{ $_ = set $flags "fallback-endpoints" 2 }}{{ end -}}
 {{- with $v.tokenizer.hubName }}{{ $_ = set $flags "tokenizer" . }}{{ end -}}
-{{- if $v.tokenizer.volume }}{{ $_ = set $flags "tokenizer" (clean (print "/tokenizer/" $v.tokenizer.path)) }}{{ end -}}
+{{- with $v.tokenizer.revision }}{{ $_ = set $flags "tokenizer-revision" . }}{{ end -}}
+{{- if and $v.tokenizer.volume (or $v.tokenizer.path (not $v.tokenizer.models)) -}}
+  {{- $_ = set $flags "tokenizer" (clean (print "/tokenizer/" $v.tokenizer.path)) -}}
+{{- end -}}
+{{- range $model, $source := $v.tokenizer.models -}}
+  {{- $source = empty $v.tokenizer.volume | ternary $source (clean (print "/tokenizer/" $source)) -}}
+  {{- $_ = set $flags "model-tokenizer" (append (get $flags "model-tokenizer" | default list) (printf "%s=%s" $model $source)) -}}
+{{- end -}}
 {{- /* `merge` would take false and 0 for unset. */ -}}
 {{- range $name, $value := $v.flags }}{{ $_ = set $flags $name $value }}{{ end -}}
 - serve
@@ -124,15 +129,29 @@ values file is a float, as the default is, so only a 5 from --set or in quotes i
   "prefix-index" "prefixIndex.create" "drain-delay" "shutdown.delaySeconds" "drain-timeout" "shutdown.timeoutSeconds"
   "proxy-port" "provider=standalone" "redis-url" "redis.url" "index-secret" "indexSecret"
   "workers" "the value workers" "engine-tls" "engineTls.enabled" "engine-tls-verify" "engineTls.verify"
-  "engine-ca-file" "engineTls.caSecret" -}}
-{{- range $name, $_ := $v.flags -}}
-  {{- if hasKey $instead $name -}}
+  "engine-ca-file" "engineTls.caSecret" "pool" "pools" "front-port" "provider=standalone" -}}
+{{- $known := .Files.Get "files/flags.txt" | trim | splitList "\n" -}}
+{{- range $name, $value := $v.flags -}}
+  {{- if kindIs "invalid" $value -}}
+    {{- /* A null removes a flag, so nothing reaches the pod. */ -}}
+  {{- else if not (has $name $known) -}}
+    {{- fail (printf "flags.%s is not a flag of kvpick serve: see docs/configuration.md" $name) -}}
+  {{- else if and (eq $name "redis-password") (not (regexMatch `^\$\(\w+\)$` (toString $value))) -}}
+    {{- fail "flags.redis-password would be visible in the pod's arguments: use redis.passwordSecret" -}}
+  {{- else if hasKey $instead $name -}}
     {{- fail (printf "flags.%s must agree with other objects of the chart: use %s" $name (get $instead $name)) -}}
   {{- else if has $name (list "grpc-port" "grpc-health-port" "metrics-port") -}}
     {{- fail (printf "flags.%s cannot be set: the Service, probes and policies name the default port" $name) -}}
   {{- end -}}
 {{- end -}}
-{{- if and $v.tokenizer.hubName $v.tokenizer.volume -}}
+{{- include "kvpick.checkPools" . -}}
+{{- if eq (toString $v.enabled) "false" -}}
+  {{- fail (printf "enabled=false works through the umbrella chart: give this dependency `condition: %s.enabled`" .Chart.Name) -}}
+{{- else if and (eq (toString ($v.serviceAccount).create) "false") (not $v.serviceAccount.name) -}}
+  {{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
+{{- else if and $v.tokenizer.revision (not $v.tokenizer.hubName) -}}
+  {{- fail "tokenizer.revision is a revision of tokenizer.hubName: set that too" -}}
+{{- else if and $v.tokenizer.hubName $v.tokenizer.volume -}}
   {{- fail "set tokenizer.hubName or tokenizer.volume, not both" -}}
 {{- else if and $v.tokenizer.path (not $v.tokenizer.volume) -}}
   {{- fail "tokenizer.path is a folder within tokenizer.volume: set that too" -}}
@@ -148,8 +167,6 @@ values file is a float, as the default is, so only a 5 from --set or in quotes i
   {{- fail (printf "fallback-endpoints does not work with provider=%s, whose gateway takes one address: remove it from flags or env" $v.provider) -}}
 {{- else if and $v.httpRoute.create (not $v.httpRoute.parentRefs) -}}
   {{- fail "httpRoute.create needs a Gateway: set httpRoute.parentRefs[0].name" -}}
-{{- else if and $v.networkPolicy.engineEventPorts (not $v.pool.create) (not $v.pool.matchLabels) -}}
-  {{- fail "networkPolicy.engineEventPorts needs the existing pool's pool.matchLabels and pool.targetPorts" -}}
 {{- else if and $v.autoscaling.enabled (or (lt (int $v.replicas) 1) (gt (int $v.replicas) (int $v.autoscaling.maxReplicas))) -}}
   {{- fail "with autoscaling, replicas must be from 1 to autoscaling.maxReplicas" -}}
 {{- else if and $v.autoscaling.enabled (eq (include "kvpick.waitSource" .) "keda") (not $v.autoscaling.wait.prometheusAddress) -}}

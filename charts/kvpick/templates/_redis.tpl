@@ -3,9 +3,29 @@
 {{- end }}
 
 {{- define "kvpick.redisSelector" -}}
-app.kubernetes.io/name: kvpick
+app.kubernetes.io/name: {{ include "kvpick.appName" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: redis
+{{- end }}
+
+{{/* The keys of the chart's own Secret, as a JSON list. They are those for which the user names no Secret. */}}
+{{- define "kvpick.generatedKeys" -}}
+{{- $v := .Values -}}
+{{- $keys := list -}}
+{{- if and (or $v.redis.enabled $v.redis.url) (not $v.indexSecret.name) }}{{ $keys = append $keys "index-secret" }}{{ end -}}
+{{- if and (include "kvpick.bundledRedis" .) (not $v.redis.passwordSecret.name) }}{{ $keys = append $keys "password" }}{{ end -}}
+{{ toJson $keys }}
+{{- end }}
+
+{{- define "kvpick.secretContainer" -}}
+name: fill-secret
+{{ include "kvpick.image" . }}
+command: [python3, -c, {{ .Files.Get "files/fill_secret.py" | toJson }}]
+args: {{ concat (list .Release.Namespace (include "kvpick.name" .)) (include "kvpick.generatedKeys" . | fromJsonArray) | toJson }}
+terminationMessagePolicy: FallbackToLogsOnError
+# The picker's own amounts add nothing to the pod's, and keep its quality of service class.
+resources: {{ include "kvpick.resources" . }}
+securityContext: {{- include "kvpick.containerSecurity" . | nindent 2 }}
 {{- end }}
 
 {{/* Takes the root context, the user's {name, key}, and the key that the generated Secret has in its place. */}}

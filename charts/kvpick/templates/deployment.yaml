@@ -1,5 +1,6 @@
 {{- include "kvpick.check" . -}}
 {{- $v := .Values -}}
+{{- $pools := include "kvpick.pools" . | fromJsonArray -}}
 {{- $standalone := eq $v.provider "standalone" -}}
 {{- $selector := include "kvpick.pickerSelector" . | fromYaml -}}
 {{- $annotations := dict "kubectl.kubernetes.io/default-container" "picker" -}}
@@ -21,34 +22,38 @@ spec:
     matchLabels: {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge $selector ($v.podLabels | default dict) | toYaml | nindent 8 }}
+      labels: {{- merge $selector ($v.podLabels | default dict) ($v.commonLabels | default dict) | toYaml | nindent 8 }}
       annotations: {{- merge $annotations ($v.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
-      serviceAccountName: {{ include "kvpick.name" . }}
+      serviceAccountName: {{ include "kvpick.serviceAccount" . | quote }}
       # A Service named kvpick-proxy would set KVPICK_PROXY_PORT, which the picker reads as a flag.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add (include "kvpick.drainDelay" .) $v.shutdown.timeoutSeconds 10 }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
+      {{- $security := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+      {{- range $key, $value := $v.podSecurityContext }}{{ $_ := set $security $key $value }}{{ end }}
+      securityContext: {{ toJson $security }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" }}
       {{- with get $v $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
       {{- end }}
-      {{- if $standalone }}
-      initContainers:
-        - {{ include "kvpick.envoyContainer" . | indent 10 | trim }}
+      {{- $first := list }}
+      {{- if include "kvpick.generatedKeys" . | fromJsonArray }}
+      {{- $first = append $first (include "kvpick.secretContainer" . | fromYaml) }}
+      {{- end }}
+      {{- $first = concat $first ($v.initContainers | default list) }}
+      {{- if $standalone }}{{ $first = append $first (include "kvpick.envoyContainer" . | fromYaml) }}{{ end }}
+      {{- with $first }}
+      initContainers: {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
         - name: picker
-          image: {{ printf "%s:%s" $v.image.repository ($v.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ $v.image.pullPolicy }}
+          {{- include "kvpick.image" . | nindent 10 }}
           args: {{- include "kvpick.args" . | nindent 12 }}
           env:
             {{- $own := list (dict "name" "HF_HOME" "value" "/var/cache/huggingface") }}
             {{- /* The picker compares this with the pool's endpointPickerRef. The standalone Envoy does not use that. */}}
-            {{- $service := $standalone | ternary "none" (printf "%s:9002" (include "kvpick.name" .)) }}
+            {{- $service := $standalone | ternary "none" (printf "%s:%d" (include "kvpick.name" .) (int (first $pools).port)) }}
             {{- $own = append $own (dict "name" "KVPICK_OWN_SERVICE" "value" $service) }}
             {{- $own = concat $own (include "kvpick.redisEnv" . | fromYamlArray) }}
             {{- with $v.tokenizer.hubTokenSecret }}{{ if .name }}
@@ -64,7 +69,9 @@ spec:
             - {{ toJson . }}
             {{- end }}
           ports:
-            - {name: grpc-ext-proc, containerPort: 9002}
+            {{- range $pools }}
+            - {name: {{ include "kvpick.portName" . }}, containerPort: {{ int .port }}}
+            {{- end }}
             - {name: grpc-health, containerPort: 9003}
             - {name: http-metrics, containerPort: 9090}
           # Nothing listens until the tokenizer has been downloaded. This allows ten minutes for it.

@@ -1,9 +1,13 @@
 {{- $v := .Values -}}
+{{- $pools := include "kvpick.pools" . | fromJsonArray -}}
+{{- range $pools }}
+{{- $metadata := include "kvpick.metadata" (dict "root" $ "suffix" .suffix) }}
+{{- /* Each pool has a route of its own, because a route holds only 16 rules and is patched as a whole. */}}
 {{- if $v.httpRoute.create }}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
-{{ include "kvpick.metadata" (dict "root" .) }}
+{{ $metadata }}
 spec:
   parentRefs: {{ toJson $v.httpRoute.parentRefs }}
   {{- with $v.httpRoute.hostnames }}
@@ -12,7 +16,7 @@ spec:
   rules:
     - backendRefs:
         - {{ include "kvpick.poolRef" . }}
-      {{- with $v.httpRoute.matches }}
+      {{- with include "kvpick.matches" (list $ .) | fromJsonArray }}
       matches: {{ toJson . }}
       {{- end }}
       {{- /* GKE and NGINX take their timeouts from policies. */}}
@@ -20,11 +24,11 @@ spec:
       timeouts: {request: {{ int $v.requestTimeoutSeconds }}s}
       {{- end }}
 {{- end }}
-{{- if include "kvpick.gkePolicies" . }}
+{{- if include "kvpick.gkePolicies" (list $ .) }}
 ---
 apiVersion: networking.gke.io/v1
 kind: HealthCheckPolicy
-{{ include "kvpick.metadata" (dict "root" .) }}
+{{ $metadata }}
 spec:
   targetRef: {{ include "kvpick.poolRef" . }}
   default:
@@ -35,16 +39,17 @@ spec:
       type: {{ upper $scheme }}
       {{ $scheme }}HealthCheck:
         portSpecification: USE_FIXED_PORT
-        port: {{ first $v.pool.targetPorts | int }}
+        port: {{ first .targetPorts | int }}
         requestPath: /health
 ---
 apiVersion: networking.gke.io/v1
 kind: GCPBackendPolicy
-{{ include "kvpick.metadata" (dict "root" .) }}
+{{ $metadata }}
 spec:
   targetRef: {{ include "kvpick.poolRef" . }}
   default:
     timeoutSec: {{ int $v.requestTimeoutSeconds }}
+{{- end }}
 {{- end }}
 {{- /* The rule sets no circuit breakers, because Istio's own default is no limit. */}}
 {{- $workers := include "kvpick.workerCount" . | int }}
@@ -57,9 +62,10 @@ spec:
   # Istio completes a short name with this namespace and the cluster's own domain.
   host: {{ include "kvpick.name" . }}
   trafficPolicy:
-    # Only this port: metrics are plaintext.
+    # Only the ext-proc ports: metrics are plaintext.
     portLevelSettings:
-      - port: {number: 9002}
+      {{- range $pools }}
+      - port: {number: {{ int .port }}}
         {{- /* For a plaintext picker, any TLS setting would override the mesh's automatic mTLS. */}}
         {{- if $v.tls.enabled }}
         tls: {mode: SIMPLE, insecureSkipVerify: true}
@@ -68,4 +74,5 @@ spec:
         connectionPool:
           http: {maxConcurrentStreams: {{ include "kvpick.streamsPerConnection" . }}}
         {{- end }}
+      {{- end }}
 {{- end }}

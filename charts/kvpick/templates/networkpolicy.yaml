@@ -1,4 +1,5 @@
 {{- $policy := .Values.networkPolicy -}}
+{{- $pools := include "kvpick.pools" . | fromJsonArray -}}
 {{- if $policy.create }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -10,7 +11,10 @@ spec:
   # Egress stays open: the addresses of the API server and the model hub differ from cluster to cluster.
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: {{ eq .Values.provider "standalone" | ternary 8080 9002 }}}]
+    - ports:
+        {{- range eq .Values.provider "standalone" | ternary (list (dict "port" 8080)) $pools }}
+        - port: {{ int .port }}
+        {{- end }}
       {{- with $policy.requestsFrom }}
       from: {{ toJson . }}
       {{- end }}
@@ -21,27 +25,29 @@ spec:
     # A cloud load balancer probes from outside the cluster.
     - ports: [{port: 9003}]
 {{- end }}
-{{- if $policy.engineEventPorts }}
+{{- range $pools }}
+{{- if .engineEventPorts }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-{{ include "kvpick.metadata" (dict "root" . "suffix" "-engines") }}
+{{ include "kvpick.metadata" (dict "root" $ "suffix" (print "-engines" .suffix)) }}
 spec:
   podSelector:
-    matchLabels: {{ include "kvpick.poolLabels" . }}
+    matchLabels: {{ toJson .matchLabels }}
   policyTypes: [Ingress]
   ingress:
     # Selecting a pod closes all of its other ports, so the gateway's way in must be named too.
     - ports:
-        {{- range .Values.pool.targetPorts }}
+        {{- range .targetPorts }}
         - port: {{ int . }}
         {{- end }}
     # Events carry token ids, from which prompts can be rebuilt.
     - from:
         - podSelector:
-            matchLabels: {{- include "kvpick.pickerSelector" . | nindent 14 }}
+            matchLabels: {{- include "kvpick.pickerSelector" $ | nindent 14 }}
       ports:
-        {{- range $policy.engineEventPorts }}
+        {{- range .engineEventPorts }}
         - port: {{ int . }}
         {{- end }}
+{{- end }}
 {{- end }}

@@ -1,33 +1,34 @@
-{{- $pool := include "kvpick.pool" . -}}
-{{- if .Values.pool.create }}
+{{- range include "kvpick.pools" . | fromJsonArray }}
+{{- if .create }}
 ---
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
-{{ include "kvpick.metadata" (dict "root" . "name" $pool) }}
-  {{- with .Values.pool.annotations }}
+{{ include "kvpick.metadata" (dict "root" $ "name" .name) }}
+  {{- with .annotations }}
   annotations: {{ toJson . }}
   {{- end }}
 spec:
   selector:
-    matchLabels: {{ include "kvpick.poolLabels" . }}
+    matchLabels: {{ toJson .matchLabels }}
   targetPorts:
-    {{- range .Values.pool.targetPorts }}
+    {{- range .targetPorts }}
     - number: {{ int . }}
     {{- end }}
   {{- /* Older releases of the CRD lack this field. */}}
-  {{- with .Values.pool.appProtocol }}
+  {{- with .appProtocol }}
   appProtocol: {{ . }}
   {{- end }}
   endpointPickerRef:
-    name: {{ include "kvpick.name" . }}
-    port: {number: 9002}
-    failureMode: {{ .Values.pool.failureMode }}
+    name: {{ include "kvpick.name" $ }}
+    port: {number: {{ int .port }}}
+    failureMode: {{ .failureMode }}
 {{- end }}
-{{- if .Values.prefixIndex.create }}
+{{- if $.Values.prefixIndex.create }}
 ---
 apiVersion: kvpick.dev/v1alpha1
 kind: PrefixIndex
-{{ include "kvpick.metadata" (dict "root" .) }}
+{{ include "kvpick.metadata" (dict "root" $ "suffix" .suffix) }}
 spec:
-  poolRef: {name: {{ quote $pool }}}
+  poolRef: {name: {{ quote .name }}}
+{{- end }}
 {{- end }}

@@ -1,7 +1,13 @@
 {{- $name := include "kvpick.name" . -}}
+{{- $account := include "kvpick.serviceAccount" . -}}
+{{- if ne (toString (.Values.serviceAccount).create) "false" }}
 apiVersion: v1
 kind: ServiceAccount
-{{ include "kvpick.metadata" (dict "root" .) }}
+{{ include "kvpick.metadata" (dict "root" . "name" $account) }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -12,9 +18,14 @@ rules:
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
     resources: [inferenceobjectives, inferencemodelrewrites]
     verbs: [list, watch]
+  {{- if include "kvpick.generatedKeys" . | fromJsonArray }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get, patch]}
+  {{- end }}
   {{- if .Values.prefixIndex.create }}
-  - {apiGroups: [kvpick.dev], resources: [prefixindexes], resourceNames: [{{ $name }}], verbs: [get]}
-  - {apiGroups: [kvpick.dev], resources: [prefixindexes/status], resourceNames: [{{ $name }}], verbs: [update]}
+  {{- $indexes := list }}
+  {{- range include "kvpick.pools" . | fromJsonArray }}{{ $indexes = append $indexes (print $name .suffix) }}{{ end }}
+  - {apiGroups: [kvpick.dev], resources: [prefixindexes], resourceNames: {{ toJson $indexes }}, verbs: [get]}
+  - {apiGroups: [kvpick.dev], resources: [prefixindexes/status], resourceNames: {{ toJson $indexes }}, verbs: [update]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -22,4 +33,4 @@ kind: RoleBinding
 {{ include "kvpick.metadata" (dict "root" .) }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ quote $account }}, namespace: {{ quote .Release.Namespace }}}

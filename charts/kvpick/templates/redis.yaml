@@ -1,19 +1,24 @@
 {{- $v := .Values -}}
 {{- $name := include "kvpick.name" . -}}
-{{- $keys := list -}}
-{{- if and (or $v.redis.enabled $v.redis.url) (not $v.indexSecret.name) }}{{ $keys = append $keys "index-secret" }}{{ end -}}
-{{- if and (include "kvpick.bundledRedis" .) (not $v.redis.passwordSecret.name) }}{{ $keys = append $keys "password" }}{{ end -}}
-{{- if $keys }}
-{{- /* A new index secret would make every stored snapshot unreadable, so an upgrade keeps what it finds. */}}
-{{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+{{- with include "kvpick.generatedKeys" . | fromJsonArray }}
+{{- /*
+The pods fill this Secret, so that every render is the same, and an upgrade leaves alone what it never wrote. But Helm
+would remove a value that an earlier version of the chart did write, so those are repeated.
+*/}}
+{{- $found := lookup "v1" "Secret" $.Release.Namespace $name }}
+{{- $kept := dict }}
+{{- range $key := . }}
+{{- if not (dig "metadata" "annotations" (print "generated.kvpick.dev/" $key) "" $found) }}
+{{- with dig "data" $key "" $found }}{{ $_ := set $kept $key . }}{{ end }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Secret
-{{ include "kvpick.metadata" (dict "root" .) }}
-data:
-  {{- range $keys }}
-  {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) | quote }}
-  {{- end }}
+{{ include "kvpick.metadata" (dict "root" $) }}
+{{- with $kept }}
+data: {{ toJson . }}
+{{- end }}
 {{- end }}
 {{- if include "kvpick.bundledRedis" . }}
 {{- $metadata := include "kvpick.metadata" (dict "root" . "suffix" "-redis" "component" "redis") }}
@@ -29,7 +34,7 @@ spec:
     matchLabels: {{- include "kvpick.redisSelector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (include "kvpick.redisSelector" . | fromYaml) ($v.podLabels | default dict) | toYaml | nindent 8 }}
+      labels: {{- merge (include "kvpick.redisSelector" . | fromYaml) ($v.podLabels | default dict) ($v.commonLabels | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

@@ -14,18 +14,38 @@ configuration. NGINX and the standalone Envoy need no patch.
   {{- fail "responseBodies=false needs provider=istio or provider=envoy, because the chart cannot configure any other gateway. See docs/gateways.md to do it yourself" -}}
 {{- else if and (eq $v.provider "envoy") ($apis.Has "gateway.networking.k8s.io/v1") (not ($apis.Has "gateway.envoyproxy.io/v1alpha1")) -}}
   {{- fail "responseBodies=false needs Envoy AI Gateway's EnvoyPatchPolicy, which this cluster lacks. agentgateway always sends response bodies, so raise workers there instead" -}}
-{{- else if eq $v.httpRoute.create (not (empty $patch.route)) -}}
-  {{- fail "responseBodies=false patches one route: either set httpRoute.create, or name your own HTTPRoute in gatewayPatch.route" -}}
-{{- else if not $v.httpRoute.parentRefs -}}
-  {{- fail "responseBodies=false patches the route's Gateway: set httpRoute.parentRefs[0].name" -}}
 {{- end -}}
 
 {{- $namespace := .Release.Namespace -}}
-{{- $route := $patch.route | default (include "kvpick.name" .) -}}
+{{- $pools := include "kvpick.pools" . | fromJsonArray -}}
 {{- $perRoute := "type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute" -}}
 {{- /* Asking for the trailers keeps the stream open until the response ends, and the request's load reserved. */ -}}
 {{- $mode := dict "request_header_mode" "SEND" "request_body_mode" "FULL_DUPLEX_STREAMED" "request_trailer_mode" "SEND"
   "response_header_mode" "SEND" "response_body_mode" "NONE" "response_trailer_mode" "SEND" -}}
+
+{{- /* A patch names its pool's picker, so a second one on the same route would send requests to the wrong pool. */ -}}
+{{- $patched := dict -}}
+{{- range $pool := $pools -}}
+  {{- $route := (.gatewayPatch).route | default $patch.route -}}
+  {{- if eq $v.httpRoute.create (not (empty $route)) -}}
+    {{- fail "responseBodies=false patches one route for each pool: either set httpRoute.create, or name your own HTTPRoute in gatewayPatch.route" -}}
+  {{- end -}}
+  {{- $_ := set $pool "route" ($route | default (print (include "kvpick.name" $) .suffix)) -}}
+  {{- $rules := list -}}
+  {{- range (.gatewayPatch).rules | default $patch.rules | default (list 0) -}}
+    {{- $rules = append $rules (kindIs "string" . | ternary . (printf "%s.%s.%d" $namespace $pool.route (int .))) -}}
+  {{- end -}}
+  {{- $_ = set $pool "rules" $rules -}}
+  {{- range eq $v.provider "istio" | ternary (uniq $rules) (list $pool.route) -}}
+    {{- if hasKey $patched . -}}
+      {{- fail (printf "responseBodies=false would patch %s for two pools: give each its own pools[].gatewayPatch" .) -}}
+    {{- end -}}
+    {{- $_ = set $patched . true -}}
+  {{- end -}}
+{{- end -}}
+{{- if not $v.httpRoute.parentRefs -}}
+  {{- fail "responseBodies=false patches the route's Gateway: set httpRoute.parentRefs[0].name" -}}
+{{- end -}}
 
 {{- /* Several parents may be listeners of one Gateway, which gets one object. */ -}}
 {{- $listenersOf := dict -}}
@@ -52,13 +72,14 @@ kind: EnvoyFilter
 spec:
   targetRefs: [{{ toJson $target }}]
   configPatches:
-    {{- range $patch.rules | default (list 0) }}
+    {{- range $pool := $pools }}
+    {{- range .rules }}
     - applyTo: HTTP_ROUTE
       match:
         context: GATEWAY
         routeConfiguration:
           vhost:
-            route: {name: {{ kindIs "string" . | ternary . (printf "%s.%s.%d" $namespace $route (int .)) | quote }}}
+            route: {name: {{ quote . }}}
       patch:
         operation: MERGE
         value:
@@ -68,10 +89,11 @@ spec:
               "@type": {{ $perRoute }}
               overrides:
                 processing_mode: {{ toJson $mode }}
-                failure_mode_allow: {{ eq $v.pool.failureMode "FailOpen" }}
+                failure_mode_allow: {{ eq $pool.failureMode "FailOpen" }}
                 grpc_service:
                   envoy_grpc:
-                    cluster_name: outbound|9002||{{ include "kvpick.name" $ }}.{{ $namespace }}.svc.{{ $patch.clusterDomain | default "cluster.local" }}
+                    cluster_name: outbound|{{ int $pool.port }}||{{ include "kvpick.name" $ }}.{{ $namespace }}.svc.{{ $patch.clusterDomain | default "cluster.local" }}
+    {{- end }}
     {{- end }}
 {{- else }}
 apiVersion: gateway.envoyproxy.io/v1alpha1
@@ -81,18 +103,20 @@ spec:
   targetRef: {{ toJson $target }}
   type: JSONPatch
   jsonPatches:
+    {{- range $pool := $pools }}
     {{- range $patch.routeConfigurations | default $listeners | uniq }}
     - type: type.googleapis.com/envoy.config.route.v3.RouteConfiguration
       name: {{ quote . }}
       operation:
         op: add
-        jsonPath: "..routes[?match(@.name, 'httproute/{{ $namespace }}/{{ $route | replace "." "[.]" }}/.*')]"
+        jsonPath: "..routes[?match(@.name, 'httproute/{{ $namespace }}/{{ $pool.route | replace "." "[.]" }}/.*')]"
         # The last part is the name of the pool's filter, in which ~1 stands for a slash.
-        path: typed_per_filter_config/envoy.filters.http.ext_proc~1endpointpicker~1{{ include "kvpick.pool" $ }}_{{ $namespace }}_ext_proc
+        path: typed_per_filter_config/envoy.filters.http.ext_proc~1endpointpicker~1{{ $pool.name }}_{{ $namespace }}_ext_proc
         value:
           "@type": {{ $perRoute }}
           overrides:
             processing_mode: {{ toJson $mode }}
+    {{- end }}
     {{- end }}
 {{- end }}
 {{- end }}

@@ -20,7 +20,11 @@ kind: ScaledObject
   annotations: {scaledobject.keda.sh/transfer-hpa-ownership: "true"}
 spec:
   advanced:
-    horizontalPodAutoscalerConfig: {name: {{ include "kvpick.name" . }}}
+    horizontalPodAutoscalerConfig:
+      name: {{ include "kvpick.name" . }}
+      {{- with $scaling.behavior }}
+      behavior: {{ toJson . }}
+      {{- end }}
   scaleTargetRef: {name: {{ include "kvpick.name" . }}}
   minReplicaCount: {{ int .Values.replicas }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
@@ -48,6 +52,9 @@ spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "kvpick.name" . }}}
   minReplicas: {{ int .Values.replicas }}
   maxReplicas: {{ int $scaling.maxReplicas }}
+  {{- with $scaling.behavior }}
+  behavior: {{ toJson . }}
+  {{- end }}
   metrics:
     # The picker's own core is the limit. An average with a sidecar would hide it.
     - type: ContainerResource

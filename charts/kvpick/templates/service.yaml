@@ -4,10 +4,12 @@ kind: Service
 spec:
   selector: {{- include "kvpick.pickerSelector" . | nindent 4 }}
   ports:
-    - name: grpc-ext-proc
-      port: 9002
-      targetPort: 9002
-      appProtocol: {{ .Values.tls.enabled | ternary "http2" "kubernetes.io/h2c" }}
+    {{- range include "kvpick.pools" . | fromJsonArray }}
+    - name: {{ include "kvpick.portName" . }}
+      port: {{ int .port }}
+      targetPort: {{ int .port }}
+      appProtocol: {{ $.Values.tls.enabled | ternary "http2" "kubernetes.io/h2c" }}
+    {{- end }}
     - {name: http-metrics, port: 9090, targetPort: 9090}
 {{- if .Values.serviceMonitor.create }}
 ---
@@ -18,5 +20,9 @@ spec:
   selector:
     matchLabels: {{- include "kvpick.pickerSelector" . | nindent 6 }}
   endpoints:
-    - {port: http-metrics, path: /metrics}
+    - port: http-metrics
+      path: /metrics
+      {{- with .Values.serviceMonitor.interval }}
+      interval: {{ . }}
+      {{- end }}
 {{- end }}
