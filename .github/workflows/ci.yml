@@ -18,6 +18,8 @@ jobs:
         python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test upgrades from the chart of an earlier release.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
