@@ -24,18 +24,22 @@ _MODEL = "demo"
 _Router = Callable[[list[Engine], int], contextlib.AbstractAsyncContextManager[None]]
 
 
-async def compare(engines: int, chats: int, turns: int) -> dict[str, Result]:
-    """Return the results by kind of routing. SIGINT and SIGTERM cancel this, which stops all that it started."""
+async def compare(engines: int, chats: int, turns: int, begins: Callable[[str], None]) -> dict[str, Result]:
+    """Return the results by kind of routing, and call `begins` with each kind before its pass.
+
+    SIGINT and SIGTERM cancel this, which stops all that it started.
+    """
     task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with tempfile.TemporaryDirectory() as folder:
         model = str(write_demo_model(Path(folder)))
-        return {
-            "round robin": await _measure(_round_robin, model, engines, chats, turns),
-            "kvpick": await _measure(_picker, model, engines, chats, turns),
-        }
+        results = {}
+        for name, router in ("round robin", _round_robin), ("kvpick", _picker):
+            begins(name)
+            results[name] = await _measure(router, model, engines, chats, turns)
+        return results
 
 
 async def _measure(router: _Router, model: str, engine_count: int, chats: int, turns: int) -> Result:
