@@ -1,5 +1,6 @@
 # Scales the model servers of examples/vllm.yaml on the picker's metrics, down to zero.
 # Install the chart with serviceMonitor.create=true and flags: {hold-for-endpoints: true, hold-timeout: 10m}.
+# With the chart's `pools`, add pool="NAME" to each query.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

@@ -1,10 +1,8 @@
 """The chart against a real API server. Nothing runs its pods, so their parts are started here."""
 
 import asyncio
-import contextlib
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,11 +12,21 @@ from extproc.gateway.envoy_config import picking_config
 from extproc.gateway.messages import DESTINATION
 from tests.support import ROOT, free_port, program, until
 from tests.support.certificates import engine_certificate
-from tests.support.chart import CHART, install, installed, installed_picker, pod_of, rendered, settings_of
+from tests.support.chart import (
+    CHART,
+    admit,
+    install,
+    installed,
+    installed_picker,
+    pod_of,
+    rendered,
+    settings_of,
+    sidecar,
+)
 from tests.support.command import run
 from tests.support.gateways import without
 from tests.support.kube import Namespace, running_cluster
-from tests.support.rig import CHAT, Client, chat, processor_of, text
+from tests.support.rig import CHAT, chat, text
 
 ALWAYS = ["Deployment", "InferencePool", "NetworkPolicy", "PodDisruptionBudget", "PrefixIndex"]
 ALWAYS += ["Deployment", "NetworkPolicy", "Service"]  # Of the bundled Redis.
@@ -67,13 +75,6 @@ async def kinds(namespace, *wanted):
     return sorted(each["kind"] for each in listing["items"])
 
 
-async def admit(namespace, deployment):
-    """Pod Security only warns about a Deployment. It is a Pod that gets refused."""
-    template = deployment["spec"]["template"]
-    pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "trial"}}
-    await namespace.kubectl("create", "--dry-run=server", "-f", "-", stdin=json.dumps(pod).encode())
-
-
 def test_the_chart_carries_our_crd_and_no_other():
     assert [path.name for path in (CHART / "crds").iterdir()] == ["prefixindex.yaml"]
     assert (CHART / "crds/prefixindex.yaml").read_text() == (ROOT / "crds/prefixindex.yaml").read_text()
@@ -81,7 +82,7 @@ def test_the_chart_carries_our_crd_and_no_other():
 
 def test_every_value_is_in_the_schema_and_the_manual():
     def names(defaults, schema, prefix=""):
-        assert set(defaults) == set(schema["properties"]) - {"global", "enabled"}
+        assert set(defaults) == set(schema["properties"]) - (set() if prefix else {"global", "enabled"})
         for name, value in defaults.items():
             inner = schema["properties"][name]
             inner = optional if inner.get("$ref", "").endswith("/optional") else inner
@@ -278,35 +279,6 @@ async def test_the_examples_are_valid_and_agree(namespace):
     picker = (await installed(namespace, "qwen", "deployment"))["spec"]["selector"]
     rules = [(rule.get("from"), [each["port"] for each in rule["ports"]]) for rule in policy["ingress"]]
     assert rules == [(None, [8000]), ([{"podSelector": picker}], ports)]
-
-
-async def sidecar(namespace, rig, picker_port, *helm_flags, edit=None):
-    """Runs the installed configuration, its addresses moved. Returns its front, the preStop command and its admin."""
-    await install(namespace, "m", "--set=provider=standalone", *helm_flags)
-    config = yaml.safe_load((await installed(namespace, "m", "configmap", "proxy"))["data"]["envoy.yaml"])
-    moved = {8080: free_port(), 9901: free_port(), 9002: picker_port}
-
-    def move(part):
-        if "port_value" in part:
-            part |= {"address": "127.0.0.1", "port_value": moved[part["port_value"]]}
-        return part
-
-    config = json.loads(json.dumps(config), object_hook=move)
-    assert processor_of(config)[1] == processor_of(picking_config("", 0, [], True))[1]
-    if edit:
-        edit(config)
-    pod = await pod_of(namespace, "m")
-    assert pod["initContainers"][-1]["restartPolicy"] == "Always"
-    _, *script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
-    hook = [sys.executable, *(each.replace("9901", str(moved[9901])) for each in script)]
-    front, admin = await rig.envoy(config, moved[8080]), Client(rig.session, f"127.0.0.1:{moved[9901]}")
-
-    async def listening():
-        with contextlib.suppress(OSError):
-            return (await admin.send("/ready")).status == 200
-
-    await until(listening)
-    return front, hook, admin
 
 
 @pytest.mark.parametrize("tls", [True, False])

@@ -1,6 +1,8 @@
 """The Helm chart, installed for real, and its picker as a kubelet would start it."""
 
 import base64
+import contextlib
+import json
 import re
 import sys
 from collections import defaultdict
@@ -9,8 +11,10 @@ import yaml
 
 from extproc.cli import cli
 from extproc.cli.serve import serve, to_settings
-from tests.support import ROOT, program
+from extproc.gateway.envoy_config import picking_config
+from tests.support import ROOT, free_port, program, until
 from tests.support.command import run
+from tests.support.rig import Client, processor_of
 
 CHART = ROOT / "charts/kvpick"
 
@@ -98,3 +102,39 @@ async def installed_container(namespace, release, component, secrets=True):
 def _expand(text, env):
     """`$(NAME)` is replaced if NAME is defined, and `$$` is one dollar sign."""
     return re.sub(r"\$\$|\$\(([^)]*)\)", lambda found: "$" if found[0] == "$$" else env.get(found[1], found[0]), text)
+
+
+async def admit(namespace, deployment):
+    """Pod Security only warns about a Deployment. It is a Pod that gets refused."""
+    template = deployment["spec"]["template"]
+    pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "trial"}}
+    await namespace.kubectl("create", "--dry-run=server", "-f", "-", stdin=json.dumps(pod).encode())
+
+
+async def sidecar(namespace, rig, picker_port, *helm_flags, edit=None):
+    """Runs the installed configuration, its addresses moved. Returns its front, the preStop command and its admin."""
+    await install(namespace, "m", "--set=provider=standalone", *helm_flags)
+    config = yaml.safe_load((await installed(namespace, "m", "configmap", "proxy"))["data"]["envoy.yaml"])
+    moved = {8080: free_port(), 9901: free_port(), 9002: picker_port, 9004: picker_port}
+
+    def move(part):
+        if "port_value" in part:
+            part |= {"address": "127.0.0.1", "port_value": moved[part["port_value"]]}
+        return part
+
+    config = json.loads(json.dumps(config), object_hook=move)
+    assert processor_of(config)[1] == processor_of(picking_config("", 0, [], True))[1]
+    if edit:
+        edit(config)
+    pod = await pod_of(namespace, "m")
+    assert pod["initContainers"][-1]["restartPolicy"] == "Always"
+    _, *script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    hook = [sys.executable, *(each.replace("9901", str(moved[9901])) for each in script)]
+    front, admin = await rig.envoy(config, moved[8080]), Client(rig.session, f"127.0.0.1:{moved[9901]}")
+
+    async def listening():
+        with contextlib.suppress(OSError):
+            return (await admin.send("/ready")).status == 200
+
+    await until(listening)
+    return front, hook, admin
