@@ -5,6 +5,8 @@ import os
 import re
 import sys
 
+import pytest
+
 from extproc.demo.contention import CpuTimes
 from tests.support import ROOT
 from tests.support.command import KVPICK, run
@@ -27,6 +29,8 @@ async def test_the_demo_shows_its_steps_and_warns_when_it_must_share_its_core(ri
     assert re.search(r"Loading.*with round robin.*with kvpick.*Cache hit rate.*machine is busy", out, re.DOTALL)
 
 
-def test_waiting_before_the_demo_or_a_little_during_it_gives_no_warning():
-    assert CpuTimes(running=2000, waiting=9100).warning_since(CpuTimes(running=1000, waiting=9000)) is None
-    assert CpuTimes(0, 0).warning_since(CpuTimes(0, 0)) is None
+@pytest.mark.parametrize(
+    ("cores", "free", "warns"), [(2, 1.9, False), (2, 1, True), (1, 0.9, False), (64, 8, False), (0, 0, False)]
+)
+def test_only_a_shortage_of_the_cores_that_the_demo_uses_gives_a_warning(cores, free, warns):
+    assert bool(CpuTimes(110, 500 + 10 * free, cores).warning_since(CpuTimes(100, 500, cores))) == warns

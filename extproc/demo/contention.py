@@ -1,39 +1,45 @@
 """Tells whether the machine was too busy for the demo's times to mean much.
 
-The kernel counts how long a thread was ready to run and had no core. Unlike the load average, that covers only the time
-of the demo and the cores that it may use.
+It counts the CPU time that other programs left over: what the demo used, and what nobody did. Unlike the load average,
+that covers only the time of the demo and the cores that it may use, and does not hold the demo's own work against it.
 """
 
+import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-# The demo's own Envoy takes the core now and then, so some waiting is normal.
-_BUSY_SHARE = 0.25
+# The demo's Python and its Envoy can each keep a core busy, and a little of that may go to others.
+_CORES_USED = 2
+_SHARE_NEEDED = 0.75
 
 
 @dataclass(frozen=True)
 class CpuTimes:
-    """The nanoseconds for which the main thread has run, and has waited for a core."""
+    """A reading of the clock, and of the CPU seconds that other programs have left over on `cores` cores."""
 
-    running: int
-    waiting: int
+    clock: float
+    left_over: float
+    cores: int
 
     @classmethod
     def now(cls) -> Self:
-        """Both are zero on a kernel that does not count them."""
+        """A child's time counts only once it has ended. A system without /proc/stat reads as having no cores."""
         try:
-            running, waiting, _ = Path("/proc/self/schedstat").read_text().split()
-        except (OSError, ValueError):
-            return cls(0, 0)
-        return cls(int(running), int(waiting))
+            lines = Path("/proc/stat").read_text().splitlines()
+        except OSError:
+            return cls(time.monotonic(), 0, 0)
+        allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+        rows = [row for row in map(str.split, lines) if row[0] in allowed]
+        idle = sum(int(row[4]) + int(row[5]) for row in rows) / os.sysconf("SC_CLK_TCK")
+        return cls(time.monotonic(), idle + sum(os.times()[:4]), len(rows))
 
     def warning_since(self, earlier: Self) -> str | None:
-        waiting = self.waiting - earlier.waiting
-        share = waiting / max(waiting + self.running - earlier.running, 1)
-        if share < _BUSY_SHARE:
+        free = (self.left_over - earlier.left_over) / (self.clock - earlier.clock)
+        if free >= _SHARE_NEEDED * min(self.cores, _CORES_USED):
             return None
         return (
-            f"This machine is busy: the demo waited for a core {share:.0%} of the time that it needed one. Go by the "
-            "hit rates, and run it again on an idle machine for the times."
+            f"This machine is busy: other programs took {1 - free / self.cores:.0%} of its CPU time. Go by the hit "
+            "rates, and run the demo again on an idle machine for the times."
         )

@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import aiohttp
 import yaml
@@ -13,7 +14,7 @@ from tests.support import ROOT, free_port, program, until
 from tests.support.chart import CHART, rendered
 from tests.support.command import run
 from tests.support.redis import start_redis
-from tests.support.rig import CHAT, COMPLETIONS, Client, chat, completion, text
+from tests.support.rig import CHAT, COMPLETIONS, Client, chat, completion, spec, text
 
 LABELS = {"namespace": "models", "service": "qwen-kvpick", "pod": "qwen-kvpick-0"}
 
@@ -133,3 +134,30 @@ async def test_every_query_gives_data_and_the_alerts_follow_the_trouble(rig, tmp
     for replica in replicas:
         await replica.app.admin.stop()
     await until(lambda: raised("KvpickDown"))
+
+
+async def test_with_several_pools_the_alerts_and_the_panels_say_which(rig, tmp_path):
+    dashboard, rules = await dashboard_and_rules()
+    sick, healthy = await rig.engines(2)
+    sick.fail_status = 500
+    ports = {"a": free_port(), "b": free_port()}
+    endpoints = f"{spec(sick)},pool=a", f"{spec(healthy)},pool=b"
+    replica = await rig.picker([], wait=False, endpoint=endpoints, pool=tuple(ports.items()))
+    fronts = [await rig.front(SimpleNamespace(grpc_port=port)) for port in ports.values()]
+    prometheus = await start_prometheus(rig, tmp_path, [replica], rules)
+
+    async def failing():
+        await asyncio.gather(*(front.send(CHAT, chat(text(20))) for front in fronts))
+        alerts = (await prometheus.api("alerts"))["alerts"]
+        return [each for each in alerts if each["labels"]["alertname"] == "KvpickResponsesFailing"]
+
+    (alert,) = await until(failing)
+    assert alert["annotations"]["summary"].startswith("Pool a: Engines fail")
+
+    variables = {"$namespace": "models", "$job": "qwen-kvpick", "$pool": "b", "$__rate_interval": "1m"}
+    for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
+        query = re.sub(r"\$\w+", lambda name: variables[name[0]], target["expr"])
+        series = [each["metric"] for each in (await prometheus.api("query", query=query))["result"]]
+        assert series, query
+        assert {each.get("pool", "b") for each in series} == {"b"}, query
+        assert "{{pool}}" in target["legendFormat"] or not any("pool" in each for each in series), query
