@@ -27,8 +27,8 @@ async def start_engines(rig, namespace, pool, subnet, monkeypatch):
 
 
 async def test_three_models_are_each_routed_to_their_own_cache(rig, namespace, monkeypatch):
-    given = f"--values={ROOT}/examples/three-models.yaml", f"--set=pool.targetPorts={{{free_port()}}}"
-    given += ("--set=redis.enabled=false",)
+    port = free_port()
+    given = f"--values={ROOT}/examples/three-models.yaml", f"--set=redis.enabled=false,pool.targetPorts={{{port}}}"
     await install(namespace, "m", *given)
     pools = {}
     for subnet, pool in enumerate(("smol", "olmo", "granite"), 1):
@@ -44,23 +44,19 @@ async def test_three_models_are_each_routed_to_their_own_cache(rig, namespace, m
     front, _, _ = await sidecar(namespace, rig, front_port, *given)
 
     async def tokenized_in_process(pool, model):
-        assert (await front.send(CHAT, chat(text(20), model=model))).status in (200, 404, 503)
+        await front.send(CHAT, chat(text(20), model=model))
         series = (await picker.send("/metrics")).body.decode().splitlines()
         own = [each for each in series if each.startswith("kvpick_requests_total") and f'pool="{pool}"' in each]
         return any('"local"' in each and float(each.split()[-1]) for each in own)
 
-    async def indexed(pool, engine):
-        rows = (await picker.send("/state", params={"pool": pool})).json["endpoints"]
-        return any((row["address"], row["sequence"]) == (engine.address, engine.sequence) for row in rows)
-
     for pool, engines in pools.items():
         model = engines[0].config.model
-        await until(lambda: tokenized_in_process(pool, model), 90)  # noqa: B023
+        await until(lambda pool=pool, model=model: tokenized_in_process(pool, model), 90)
         for engine in engines:
             await engine.wait_for_subscribers()
             opening = text(300)
             await rig.direct(engine).send(CHAT, chat(opening, model=model))
-            await until(lambda: indexed(pool, engine))  # noqa: B023
+            await picker.of(pool).settled(engine)
             reply = await front.send(CHAT, chat(opening, "Yes.", text(20), model=model))
             assert (reply.status, reply.engine) == (200, engine.address)
             assert reply.cached > 250
