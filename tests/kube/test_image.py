@@ -17,7 +17,7 @@ async def test_args_that_begin_with_a_flag_of_serve_run_serve(args, tmp_path):
     assert "--pool-name needs a service account's token or KUBECONFIG" in errors
 
 
-@pytest.mark.parametrize(("first", "words"), [("--help", "Commands:"), ("--version", "version"), ("--pool", "No such")])
+@pytest.mark.parametrize(("first", "words"), [("--help", "Commands:"), ("--version", "version"), ("--poo", "No such")])
 async def test_any_other_first_argument_does_not(first, words):
     _, out, errors = await run(*KVPICK, first)
     assert words in out + errors
