@@ -25,6 +25,7 @@ from extproc.prompts.stored import note_stored_responses
 from extproc.scheduling.cost import LoadedAdapters, Scorer
 from extproc.scheduling.filters import Filters, RuledOut
 from extproc.scheduling.flow_control import Attempt, FlowControl, PeerQueues
+from extproc.scheduling.journal import Journal
 from extproc.scheduling.policies import Policies, tenant
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice, TokenizedRequest
@@ -34,7 +35,17 @@ from extproc.scheduling.sessions import Sessions
 from extproc.scheduling.targets import find_target
 from extproc.settings import Settings
 from extproc.telemetry.metrics import Metrics
-from extproc.types import Clock, Outcome, Overlap, Prompt, Request, RequestKeys, Reservation, ResponseEvent
+from extproc.types import (
+    Clock,
+    Outcome,
+    Overlap,
+    Prompt,
+    RefusedError,
+    Request,
+    RequestKeys,
+    Reservation,
+    ResponseEvent,
+)
 
 log = structlog.get_logger()
 
@@ -86,6 +97,7 @@ class Picker:
     _outliers: OutlierDetector
     _flow_control: FlowControl
     _reservations: Reservations
+    _journal: Journal
     _metrics: Metrics
 
     async def pick(self, http: Request) -> Reservation:
@@ -109,6 +121,10 @@ class Picker:
             if not self._flow_control.admits(choice, request, attempt):
                 return None
             return self._reservations.reserve(choice)
+        except RefusedError as error:
+            if not attempt:
+                self._journal.refused(request, error.status, error.reason, 0)
+            raise
         finally:
             if not attempt:
                 self._metrics.schedule_seconds.observe(time.perf_counter() - began)
@@ -240,6 +256,7 @@ class PoolParts:
     peers: PeerQueues
     reservations: Reservations
     flow_control: FlowControl
+    journal: Journal
 
     def maintain(self) -> None:
         """Expire old state. Call this about once a second."""
@@ -274,10 +291,11 @@ def build_picker(
     scorer = Scorer(pool, index, capacity, adapters, rng or random.Random())
     saturation = SaturationDetector(pool, tracker, capacity, outliers)
     peers = PeerQueues(wall_clock)
+    journal = Journal(pool, metrics, clock, wall_clock)
     reservations = Reservations(
-        settings, pool, index, caches, tracker, scorer, sessions, adapters, outliers, metrics, clock
+        settings, pool, index, caches, tracker, scorer, sessions, adapters, outliers, journal, metrics, clock
     )
-    flow_control = FlowControl(settings, pool, tracker, saturation, reservations, peers, metrics, clock)
+    flow_control = FlowControl(settings, pool, tracker, saturation, reservations, peers, journal, metrics, clock)
     reader = RequestReader(settings, policies, tokenize, metrics)
     picker = Picker(
         settings,
@@ -292,6 +310,7 @@ def build_picker(
         outliers,
         flow_control,
         reservations,
+        journal,
         metrics,
     )
     pool.on_join += [index.add, tracker.add, capacity.add, scorer.add, outliers.add]
@@ -311,4 +330,5 @@ def build_picker(
         peers=peers,
         reservations=reservations,
         flow_control=flow_control,
+        journal=journal,
     )

@@ -31,6 +31,15 @@ def cannot_listen(flags: str, host: str, port: int, error: OSError) -> SettingsE
     return SettingsError(f"cannot listen on {host} port {port}: {cause}; change {flags}")
 
 
+def listen(flags: str, host: str, port: int) -> socket.socket:
+    """Open a listening socket. Raises SettingsError."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except OSError as error:
+        raise cannot_listen(flags, host, port, error) from error
+
+
 def ip(text: str) -> str:
     return str(ipaddress.ip_address(text.strip().strip("[]")))
 
@@ -347,7 +356,7 @@ class Settings:
         None,
         ip,
         "IP",
-        "Listen on this address for ext-proc, gRPC health, metrics and --proxy-port. Default: all interfaces for "
+        "Listen on this address for ext-proc, gRPC health, metrics and the other ports. Default: all interfaces for "
         "an InferencePool, and loopback otherwise.",
     )
     grpc_port: int = _flag(
@@ -387,6 +396,23 @@ class Settings:
         "Read the ext-proc port's certificate and key from tls.crt and tls.key in this folder, and reload them when "
         "they change. Default: a self-signed certificate.",
     )
+
+    # Measuring the gain.
+    shadow_port: int | None = _flag(
+        None,
+        port,
+        "PORT",
+        "Take the requests that a gateway mirrors to this HTTP port, answer 204 and forward nothing. `kvpick report` "
+        "then shows the hit rate that was there to be had.",
+    )
+    record_trace: Path | None = _flag(
+        None,
+        Path,
+        "FILE",
+        "Append a row for each routed or mirrored request to this file, for `kvpick replay`. A row has times, lengths "
+        "and keyed block ids, and no text or token ids.",
+    )
+    record_trace_max_bytes: int = _flag("1GiB", size, "SIZE", "Stop recording when the trace has this size.")
 
     # Processes.
     workers: int | Literal["auto"] = _flag(
@@ -468,6 +494,9 @@ class Settings:
         ("debug", "info", "warning", "error"),
         "LEVEL",
         "Log messages of this level and above. The debug level adds a line for each routed request.",
+    )
+    access_log: bool = _flag(
+        False, bool, "BOOL", "Log a line for each request when it ends, with the fields of `explain --request-id`."
     )
     debug_header: bool = _flag(
         False,
@@ -551,7 +580,8 @@ class Settings:
         if self.front_port is not None and not self.pool:
             raise SettingsError("--front-port needs --pool")
         names: set[str] = set()
-        ports = {self.front_port, self.grpc_health_port, self.metrics_port, self.admin_port, self.proxy_port}
+        ports = {self.front_port, self.grpc_health_port, self.metrics_port, self.admin_port}
+        ports |= {self.proxy_port, self.shadow_port}
         for name, number in self.pool:
             if number is None:
                 raise SettingsError(f"--pool {name} needs a port, as in --pool {name}=9002")

@@ -348,9 +348,10 @@ class FirstToken:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """The response says how many prompt tokens the engine found in its cache."""
+    """The response says how many prompt tokens the engine found in its cache, or how many it generated."""
 
-    cached_tokens: int
+    cached_tokens: int | None
+    output_tokens: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

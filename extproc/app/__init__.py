@@ -2,6 +2,7 @@
 
 - `run`: runs a replica until a signal, or once for the doctor.
 - `replica`: `App`, the parts that all pools share, and the order in which things start and drain.
+- `gain`: shadow mode, the trace recorder and the access log.
 - `served_pool`: the parts that each pool has for itself.
 """
 

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from typing import Self
 
+from extproc.app.gain import GainMeters
 from extproc.app.served_pool import FIRST_ANSWER_SECONDS, ServedPool
 from extproc.diagnostics.admin import Admin
 from extproc.diagnostics.state import ReplicaFacts
@@ -104,6 +105,8 @@ class App:
             pool = ServedPool(name, its_settings, secret, self._client, self._stack)
             pool.start_tokenization(flags, store)
             self.pools.append(pool)
+        if not self._dry_run:
+            self.gain = GainMeters(settings, secret, self.pools, self._stack)
 
     def _build_gateway(self) -> None:
         """Serve ext-proc and read the engines either in this process or in workers."""
@@ -158,6 +161,8 @@ class App:
             await self._start_envoy(settings.proxy_port)
 
         front = Front({pool.name: pool.entry() for pool in self.pools})
+        if settings.shadow_port is not None:
+            await self.gain.start_shadow_server(front.choose_pool)
         self.admin = Admin(settings, {pool.name: pool.admin() for pool in self.pools}, front.choose_pool)
         self._stack.push_async_callback(self.admin.stop)
         await self.admin.start()

@@ -35,6 +35,7 @@ async def serve(settings: Settings) -> None:
             admin_port=app.admin.port,
             proxy_port=settings.proxy_port,
             workers=app.workers.serving if app.workers else 0,
+            **({"shadow_port": app.gain.shadow_server.port} if app.gain.shadow_server else {}),
             **({"pools": ports, "front_port": app.gateway.ports.get(FRONT)} if settings.pool else {}),
         )
         await _first(signals.get(), *([app.envoy.process.wait()] if app.envoy else []))

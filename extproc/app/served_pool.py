@@ -30,6 +30,7 @@ from extproc.engines.sinks import Readers
 from extproc.gateway.front import PoolEntry
 from extproc.picker import build_picker
 from extproc.settings import Settings
+from extproc.shadow.estimate import ShadowEstimate
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import at_most, keep_running
@@ -72,6 +73,7 @@ class ServedPool:
         self.checks = Checks(**self._log_fields)
         self.parts = build_picker(settings, secret, self._tokenize, self.metrics)
         self.replicator: Replicator | None = None
+        self.shadow: ShadowEstimate | None = None
         self._remote_tokenizer = functools.partial(
             RemoteTokenizer, self.parts.pool, self.parts.outliers.out_of_service, client
         )
@@ -181,7 +183,8 @@ class ServedPool:
             checks=self.checks,
             wait_for_start=self._wait_for_start,
         )
-        return PoolAdmin(self.state, Explainer(parts.picker, parts.pool, parts.caches, parts.tracker), doctor)
+        explainer = Explainer(parts.picker, parts.pool, parts.caches, parts.tracker)
+        return PoolAdmin(self.state, explainer, doctor, parts.journal, self.shadow)
 
     async def wait_until_ready(self) -> None:
         await self._known.wait()
@@ -193,6 +196,8 @@ class ServedPool:
         """Call this about once a second."""
         self.parts.maintain()
         self._selfcheck.run(loop_lag)
+        if self.shadow:
+            self.shadow.maintain()
 
     def _connect_engines(self) -> None:
         parts = self.parts

@@ -3,8 +3,9 @@
 - `serve`: runs the picker, and turns the fields of `Settings` into flags.
 - `demo`: compares the picker with round robin on simulated engines.
 - `doctor`: checks a configuration, or a running picker.
-- `explain`: shows where a request would be routed.
+- `explain`: shows where a request would be routed, or what happened to one.
 - `top`: shows the state of each endpoint.
+- `report`: shows the hit rate that the engines got, and the one that was there to be had.
 - `replay`: simulates a trace with each routing policy.
 - `admin_client`: calls a running picker's admin port.
 - `terminal`: builds tables, and escapes untrusted text.
@@ -21,6 +22,7 @@ from extproc.cli.demo import demo
 from extproc.cli.doctor import doctor
 from extproc.cli.explain import explain
 from extproc.cli.replay import replay
+from extproc.cli.report import report
 from extproc.cli.serve import serve
 from extproc.cli.top import top
 from extproc.settings import SettingsError
@@ -40,7 +42,7 @@ class _ServeByDefault(click.Group):
 
 @click.group(
     cls=_ServeByDefault,
-    commands=[serve, demo, doctor, explain, top, replay],
+    commands=[serve, demo, doctor, explain, top, report, replay],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="kvpick")

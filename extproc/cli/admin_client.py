@@ -51,7 +51,7 @@ def request(
         if response.status == 404 and isinstance(reply, dict) and str(reply.get("error")).startswith("there is no "):
             raise click.ClickException(terminal.printable(reply["error"]))
         # Each admin response has one of these fields. Without them, some other server is listening on the port.
-        if not isinstance(reply, dict) or not reply.keys() & {"checks", "endpoints"}:
+        if not isinstance(reply, dict) or not reply.keys() & {"checks", "endpoints", "picked", "available_hit_rate"}:
             raise ValueError(response.status)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise click.ClickException(

@@ -3,6 +3,7 @@
 import json
 import math
 from typing import TYPE_CHECKING, Any, BinaryIO
+from urllib.parse import quote
 
 import click
 
@@ -36,17 +37,28 @@ _TOKEN_SOURCES = {
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option("--path", metavar="PATH", help="The API path, such as /v1/messages. Default: guessed from the body.")
 @click.option("--header", "-H", "headers", metavar="'NAME: VALUE'", multiple=True, help="A request header. Repeatable.")
+@click.option("--request-id", metavar="ID", help="Show what happened to the recent request with this x-request-id.")
 @admin_client.admin_port_option
 @admin_client.pool_option
 @admin_client.json_option
 def explain(
-    file: BinaryIO, path: str | None, headers: tuple[str, ...], admin_port: int, pool: str | None, as_json: bool
+    file: BinaryIO,
+    path: str | None,
+    headers: tuple[str, ...],
+    request_id: str | None,
+    admin_port: int,
+    pool: str | None,
+    as_json: bool,
 ) -> None:
     """Show which endpoint a request would go to, and why.
 
     FILE contains the JSON body of the request. Without FILE, the body is read from standard input. The running picker
     scores the request but does not route it, so no engine generates anything.
     """
+    if request_id:
+        record = admin_client.request(admin_port, f"/requests/{quote(request_id.strip(), safe='')}", pool=pool)
+        click.echo(json.dumps(record) if as_json else "\n".join(map(terminal.printable, _history(record))))
+        return
     if file.isatty():
         raise click.UsageError("give a file with a request's body, or pipe one in")
     request_headers = _parse_headers(headers)
@@ -57,6 +69,29 @@ def explain(
         click.echo(json.dumps(reply))
     else:
         _show(reply)
+
+
+def _history(record: dict[str, Any]) -> list[str]:
+    def endpoint(field: str, cost: str) -> str:
+        if not record[field]:
+            return "none"
+        return f"{terminal.endpoint_name(record[field], record[f'{field}_rank'])}, at a cost of {record[cost]:,.0f}"
+
+    def shown(field: str, form: str) -> str:
+        return "not seen" if record[field] is None else form.format(record[field])
+
+    rows = {
+        "Queued": shown("queued_seconds", "{:.3f} s"),
+        "Picked": endpoint("picked", "cost"),
+        "Runner-up": endpoint("runner_up", "runner_up_cost"),
+        "Prompt": f"{record['tokens']:,} tokens, {_TOKEN_SOURCES[record['token_source']]}",
+        "Predicted hit": f"{record['cached_tokens']:,} tokens, or {record['expected_tokens']:,} with prompts in flight",
+        "Actual hit": shown("actual_cached_tokens", "{:,} tokens"),
+        "First token": shown("first_token_seconds", "{:.3f} s"),
+        "Ended": shown("total_seconds", "{:.3f} s"),
+        "Outcome": f"{record['outcome']}, status {shown('status', '{}')}",
+    }
+    return [f"{name:<15}{value}" for name, value in ({"Pool": record["pool"]} | rows).items() if value]
 
 
 def _parse_headers(headers: tuple[str, ...]) -> dict[str, str]:

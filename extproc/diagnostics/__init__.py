@@ -2,6 +2,7 @@
 
 - `admin`: the HTTP routes /metrics, /state, /explain and /doctor.
 - `state`: the pool's present state, for /state and for the gauges of /metrics.
+- `savings`: the hit rates of /report.
 - `pool_labels`: joins the metrics of several pools.
 - `exactness`: each endpoint's cache layout, and why its predictions may be approximate.
 - `explain`: what a pick would do.

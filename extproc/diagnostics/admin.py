@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from extproc.diagnostics.doctor import Doctor
 from extproc.diagnostics.explain import Explainer
 from extproc.diagnostics.pool_labels import LabelledByPool
+from extproc.diagnostics.savings import savings_report
 from extproc.diagnostics.state import State
-from extproc.settings import Settings, cannot_listen
+from extproc.scheduling.journal import MAX_RECORDS, Journal
+from extproc.settings import Settings, listen
+from extproc.shadow.estimate import ShadowEstimate
 from extproc.types import Request
 
 
@@ -24,12 +26,15 @@ class PoolAdmin:
     state: State
     explainer: Explainer
     doctor: Doctor
+    journal: Journal
+    shadow: ShadowEstimate | None
 
 
 class Admin:
-    """Serves /metrics on both ports, and /state, /explain and /doctor on the admin port.
+    """Serves /metrics on both ports, and the other routes on the admin port.
 
-    `?pool=NAME` says which pool. Without it, /state gives the first, /explain goes by model, and the rest cover all.
+    `?pool=NAME` says which pool. Without it, /state and /report give the first, /explain goes by the model, and the
+    rest cover all.
     """
 
     def __init__(
@@ -50,6 +55,8 @@ class Admin:
         private = [
             *public,
             web.get("/state", self._get_state),
+            web.get("/report", self._get_report),
+            web.get("/requests/{id:.+}", self._get_request),
             web.post("/explain/{path:.*}", self._post_explain),
             web.post("/doctor", self._post_doctor),
         ]
@@ -62,11 +69,7 @@ class Admin:
             await runner.cleanup()
 
     async def _serve(self, routes: list[web.RouteDef], flags: str, host: str, port: int) -> int:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-        except OSError as error:
-            raise cannot_listen(flags, host, port, error) from error
+        listener = listen(flags, host, port)
         application = web.Application(client_max_size=self._settings.max_body_bytes + 1)
         application.add_routes(routes)
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
@@ -79,8 +82,7 @@ class Admin:
         name = http.query.get("pool", "").strip().lower()
         if name and name not in self._pools:
             known = ", ".join(filter(None, self._pools)) or "one, with no name"
-            error = json.dumps({"error": f"there is no pool {name!r}; this picker has {known}"})
-            raise web.HTTPNotFound(text=error, content_type="application/json")
+            raise _not_found(f"there is no pool {name!r}; this picker has {known}")
         return {name: self._pools[name]} if name else self._pools
 
     async def _get_metrics(self, http: web.Request) -> web.Response:
@@ -90,6 +92,17 @@ class Admin:
 
     async def _get_state(self, http: web.Request) -> web.Response:
         return _json(next(iter(self._asked_for(http).values())).state.json())
+
+    async def _get_report(self, http: web.Request) -> web.Response:
+        name, pool = next(iter(self._asked_for(http).items()))
+        names = {"pool": name or None, "pools": pool.state.replica.pools}
+        return _json(names | savings_report(pool.journal, pool.shadow))
+
+    async def _get_request(self, http: web.Request) -> web.Response:
+        for name, pool in self._asked_for(http).items():
+            if record := pool.journal.find(http.match_info["id"]):
+                return _json({"pool": name or None, **record.json()})
+        raise _not_found(f"there is no such request among this replica's last {MAX_RECORDS:,}; ask the other replicas")
 
     async def _post_doctor(self, http: web.Request) -> web.Response:
         return _json(await run_doctors(self._asked_for(http), bool(self._settings.pool)))
@@ -111,6 +124,10 @@ async def run_doctors(pools: Mapping[str, PoolAdmin], name_pools: bool) -> dict[
         for check in report["checks"]
     ]
     return {"ok": all(report["ok"] for report in reports), "checks": checks}
+
+
+def _not_found(message: str) -> web.HTTPNotFound:
+    return web.HTTPNotFound(text=json.dumps({"error": message}), content_type="application/json")
 
 
 def _json(value: Any) -> web.Response:

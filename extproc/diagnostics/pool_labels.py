@@ -6,7 +6,14 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 # These describe the whole replica. The first pool's registry has their values.
-_OF_THE_REPLICA = ("process_", "kvpick_ready", "kvpick_worker", "kvpick_event_loop_lag")
+_OF_THE_REPLICA = (
+    "process_",
+    "kvpick_ready",
+    "kvpick_worker",
+    "kvpick_event_loop_lag",
+    "kvpick_shadow",
+    "kvpick_trace",
+)
 
 
 class LabelledByPool(Collector):

@@ -182,7 +182,9 @@ class Operator:
 
 def _own_service(settings: Settings) -> str | None:
     """With --pool, the Service has each pool's own port."""
-    service = gateways.NO_SERVICE if settings.proxy_port else os.environ.get(gateways.OWN_SERVICE)
+    service = os.environ.get(gateways.OWN_SERVICE)
+    if settings.proxy_port or (settings.shadow_port is not None and not service):
+        return gateways.NO_SERVICE
     if settings.pool and service and service != gateways.NO_SERVICE:
         return f"{service.partition(':')[0]}:{settings.grpc_port}"
     return service

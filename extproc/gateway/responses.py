@@ -23,6 +23,7 @@ _MAX_LINE_BYTES = 2**18  # A longer line is not parsed. The Responses API repeat
 
 _MAY_MATTER = re.compile(rb'error|"response\.')
 _CACHED_TOKENS = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?(\d{1,9})')
+_COUNT = re.compile(rb'"\w+": ?(\d{1,9})')
 # Usage comes near the end of a response, so the pattern is tried on only this many of a chunk's last bytes.
 _USAGE_TAIL_BYTES = 8192
 
@@ -84,9 +85,14 @@ class EventStream:
 
 
 def usage(chunk: bytes) -> list[ResponseEvent]:
-    """The number of prompt tokens that the engine found in its cache, if this chunk reports it."""
-    match = _CACHED_TOKENS.search(chunk, max(len(chunk) - _USAGE_TAIL_BYTES, 0))
-    return [Usage(int(match[1]))] if match else []
+    """The tokens that the engine found in its cache and that it generated, if this chunk reports either."""
+    start = max(len(chunk) - _USAGE_TAIL_BYTES, 0)
+    cached = _CACHED_TOKENS.search(chunk, start)
+    at = max(chunk.rfind(b'"completion_tokens":', start), chunk.rfind(b'"output_tokens":', start))
+    output = _COUNT.match(chunk, at) if at >= 0 else None
+    if not cached and not output:
+        return []
+    return [Usage(int(cached[1]) if cached else None, int(output[1]) if output else None)]
 
 
 def _parse(line: bytes) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What each endpoint has in its KV cache, or will have soon: the index together with the prompts in flight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from extproc.index.prefix_index import Index
 from extproc.index.snapshot import Snapshot
 from extproc.load.capacity import Capacity
 from extproc.load.tracker import LoadTracker
-from extproc.types import CacheTraits, Endpoint, Overlap, RequestKeys
+from extproc.types import CacheTraits, Endpoint, Overlap, RequestKeys, Words
 
 _HISTORY_SLACK_SECONDS = 0.25
 
@@ -21,6 +21,7 @@ class CacheView:
         self._index = index
         self._tracker = tracker
         self._capacity = capacity
+        self.on_stored: Callable[[Words], None] | None = None  # It gets the keys of the blocks that events store.
 
     def overlap(self, keys: RequestKeys) -> Overlap:
         self._tracker.expire(slack=_HISTORY_SLACK_SECONDS)
@@ -49,6 +50,8 @@ class CacheView:
         stored = cache.apply(events, in_flight)
         self._index.changed(endpoint)
         self._tracker.confirm(endpoint, stored, cache.block_size)
+        if self.on_stored:
+            self.on_stored(stored)
         if any(isinstance(event, AllBlocksCleared) for event in events):
             self._tracker.cache_cleared(endpoint)
 

@@ -79,7 +79,7 @@ def read_rows(path: Path, read_body: ReadBody) -> Iterator[Row]:
         return
     try:
         with path.open("rb") as raw:
-            binary: Any = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]))
             lines = ((f"{path}, line {number}", line.strip()) for number, line in enumerate(text, 1))
             yield from _read_lines(str(path), (each for each in lines if each[1].strip(",;")), read_body)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from extproc.replay.engine import Engine, EngineModel, Flight, Run
 from extproc.replay.timeline import Timeline
@@ -12,7 +12,7 @@ from extproc.replay.timeline import Timeline
 class Fleet:
     engines: int
     block_size: int
-    model: EngineModel = EngineModel()
+    model: EngineModel = field(default_factory=EngineModel)
     # Many gateways do not show kvpick the response's body. The baselines always get the first token.
     first_token: bool = True
 

@@ -11,6 +11,7 @@
 - `saturation`: whether an endpoint, or the pool, can begin more work.
 - `flow_control`: whether a request goes now, waits or is refused.
 - `queue`: the order of the requests that wait.
+- `journal`: what happened to each recent request, and the tokens saved.
 - `routes`: what the gateway is told of a choice.
 - `reservations`: counts a routed request as load, and releases it when its response ends.
 """

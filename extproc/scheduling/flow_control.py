@@ -26,6 +26,7 @@ from dataclasses import dataclass, field
 from typing import TypeGuard
 
 from extproc.load.tracker import LoadTracker
+from extproc.scheduling.journal import Journal
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.queue import QueuedRequest, RequestQueue, Resolve
 from extproc.scheduling.request import Choice, TokenizedRequest
@@ -114,6 +115,7 @@ class FlowControl:
         saturation: SaturationDetector,
         reservations: Reservations,
         peers: PeerQueues,
+        journal: Journal,
         metrics: Metrics,
         clock: Clock,
     ) -> None:
@@ -123,6 +125,7 @@ class FlowControl:
         self._saturation = saturation
         self._reservations = reservations
         self._peers = peers
+        self._journal = journal
         self._metrics = metrics
         self._clock = clock
         self.queue = RequestQueue(settings.hold_max_requests, settings.hold_max_bytes, settings.hold_timeout / 2)
@@ -153,8 +156,11 @@ class FlowControl:
             # The request may have been routed between its client leaving and this task running again.
             if not results.empty() and isinstance(late := results.get_nowait(), Reservation):
                 self._reservations.release(late, Outcome.ABORTED)
+            else:
+                self._journal.refused(request, None, "client-left", self._clock() - queued.queued_at)
             raise
         if isinstance(result, RefusedError):
+            self._journal.refused(request, result.status, result.reason, self._clock() - queued.queued_at)
             raise result
         return result
 

@@ -10,6 +10,7 @@ from extproc.load.outliers import OutlierDetector
 from extproc.load.results import Ending, SentRequest, Stage
 from extproc.load.tracker import InFlightRequest, LoadTracker
 from extproc.scheduling.cost import LoadedAdapters, Scorer
+from extproc.scheduling.journal import Journal, RequestRecord
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice, TokenizedRequest
 from extproc.scheduling.routes import route_of
@@ -52,6 +53,7 @@ class _Reserved:
     prefill: InFlightRequest | None
     sent: SentRequest | None  # It is None once the request can say nothing more about its endpoint's health.
     has_ids: bool
+    record: RequestRecord
     stalled: bool = False
     hidden: bool = False
 
@@ -70,6 +72,7 @@ class Reservations:
         sessions: Sessions,
         adapters: LoadedAdapters,
         outliers: OutlierDetector,
+        journal: Journal,
         metrics: Metrics,
         clock: Clock,
     ) -> None:
@@ -82,6 +85,7 @@ class Reservations:
         self._sessions = sessions
         self._adapters = adapters
         self._outliers = outliers
+        self._journal = journal
         self._metrics = metrics
         self._clock = clock
         self._responses = {outcome: metrics.responses.labels(outcome.value) for outcome in Outcome}
@@ -105,7 +109,7 @@ class Reservations:
             prefill = self._add_load(choice.prefill.endpoint, request, choice.overlap, None, False)
             self._tracker.release_when_prefilled(prefill)
         has_ids = sum(map(len, request.keys.sequences)) == request.keys.length  # A large batch has only some of them.
-        reserved = _Reserved(request, destination, prefill, None, has_ids)
+        reserved = _Reserved(request, destination, prefill, None, has_ids, self._journal.routed(choice, route))
         self._reserved[destination.id] = reserved
         self._watch(reserved, request, choice.overlap)
 
@@ -130,15 +134,19 @@ class Reservations:
                 self._on_status(reservation, reserved, event)
             case FirstToken():
                 self._tracker.first_token(reserved.destination)
+                self._journal.first_token(reserved.record)
                 if reserved.sent:
                     self._outliers.reached(reserved.sent, Stage.FIRST_TOKEN)
             case Usage():
-                self._record_usage(reserved, event.cached_tokens)
+                reserved.record.output_tokens = event.output_tokens or reserved.record.output_tokens
+                if event.cached_tokens is not None:
+                    self._record_usage(reserved, event.cached_tokens)
             case Stalled():
                 reserved.stalled = True
             case ResponseHidden() if reserved.request and reserved.destination.endpoint in self._pool:
                 seconds = self._tracker.expected_seconds(reserved.destination, reserved.request.prompt.output)
                 heapq.heappush(self._hidden, (self._clock() + seconds, reservation.id))
+                self._journal.accepted(reserved.record)  # The gateway will never say otherwise.
                 reserved.hidden = True
                 reserved.request = None
 
@@ -160,12 +168,14 @@ class Reservations:
         if reserved.prefill:
             self._tracker.release(reserved.prefill, outcome)
         self._responses[outcome].inc()
+        self._journal.ended(reserved.record, outcome, [prompt.blocks for prompt in reserved.destination.prompts])
         if outcome is Outcome.ABORTED and reserved.sent:
             self._outliers.aborted(reserved.sent, reserved.stalled)
         else:
             self._stop_watching(reserved, _ENDINGS.get(outcome))
 
     def _on_status(self, reservation: Reservation, reserved: _Reserved, event: ResponseStarted) -> None:
+        reserved.record.status = event.status
         if event.served_by and not self._follow_gateway(event.served_by, reserved, reservation.route):
             self._stop_watching(reserved, None)
             self._end(reservation.id, Outcome.ABORTED)
@@ -173,6 +183,7 @@ class Reservations:
             self._end(reservation.id, self._outcome_of_error(reserved, event.status))
         else:
             reserved.request = None
+            self._journal.accepted(reserved.record)
             if reserved.sent:
                 self._outliers.reached(reserved.sent, Stage.HEADERS)
             if event.status == _SWITCHING_PROTOCOLS:
@@ -240,6 +251,9 @@ class Reservations:
         session = self._session_to_pin(request, request.http.creates_response or route.response_id)
         reserved.destination = self._add_load(served, request, overlap, session, bool(reserved.prefill))
         self._watch(reserved, request, overlap)
+        reserved.record.endpoint = served
+        route.cached_tokens = int(overlap.cached[:, served.slot].sum())
+        route.expected_tokens = int(overlap.expected[:, served.slot].sum())
         return True
 
     def _outcome_of_error(self, reserved: _Reserved, status: int) -> Outcome:
@@ -263,6 +277,7 @@ class Reservations:
     def _record_usage(self, reserved: _Reserved, cached_tokens: int) -> None:
         """Keep the engine's count beside our prediction, unless another endpoint prefilled or we had no token ids."""
         destination = reserved.destination
+        reserved.record.actual_cached_tokens = cached_tokens
         if destination.endpoint in self._pool and reserved.has_ids and not reserved.prefill:
             reported = self._tracker[destination.endpoint].predictions.reported
             reported.add(destination.tokens, destination.expected, min(cached_tokens, destination.tokens))

@@ -41,9 +41,13 @@ def configure(encoder: str | None, level: str = "info") -> None:
 
 
 def bind_request_id(request_id: str) -> None:
-    """Add the id to every later log line of this task. A client may have chosen it, so it is sanitized first."""
-    safe_id = _UNSAFE_CHARACTERS.sub("_", request_id[:_MAX_REQUEST_ID_LENGTH])
-    structlog.contextvars.bind_contextvars(request_id=safe_id)
+    """Add the id to every later log line of this task."""
+    structlog.contextvars.bind_contextvars(request_id=safe_request_id(request_id))
+
+
+def safe_request_id(request_id: str) -> str:
+    """A client may have chosen the id, so only plain characters of it reach a log."""
+    return _UNSAFE_CHARACTERS.sub("_", request_id[:_MAX_REQUEST_ID_LENGTH])
 
 
 def unquoted(error: BaseException) -> str:

@@ -48,6 +48,8 @@ LABEL_VALUES = {
     "ejections": ("errors", "silence", "resets", "unreachable"),
     "token_source_switches": ("local", "engine", "approximate"),
     "token_audits": ("agree", "differ"),
+    "shadow_requests": ("counted", "skipped"),
+    "trace_rows": ("written", "dropped"),
     "event_gaps": ("replayed", "snapshot", "lost"),
 }
 
@@ -98,7 +100,8 @@ class Metrics:
         self.hold_seconds = self._histogram("hold", "Time that queued requests waited in the flow control queue.")
 
         # Prefix cache hits.
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens in routed requests.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens in routed requests that were accepted.")
+        self.saved_tokens = self._counter("saved_tokens", "Prompt tokens of those requests that were cached.")
         self.predicted_tokens = self._counter(
             "predicted_cached_tokens", "Prompt tokens that KV events showed as cached on the chosen endpoint."
         )
@@ -108,6 +111,7 @@ class Metrics:
         self._engine_cached_tokens = self._counter(
             "observed_cached_tokens", "Prompt tokens that the engines report finding in their prefix caches."
         )
+        self.observed_totals = (0.0, 0.0)  # The values of those two counters.
         # This is the share of recent prompt tokens that we expected to be cached. `/state` shows it.
         self.hit_rate = RecentRatio(_REQUESTS_IN_HIT_RATE)
 
@@ -137,13 +141,19 @@ class Metrics:
         )
         self.sharing_seconds = self._histogram("sharing_lag", "Time for another replica's update to reach this one.")
 
+        # Measuring the gain.
+        self.shadow_requests = self._counter("shadow_requests", "Mirrored requests, counted or skipped.", "result")
+        self.trace_rows = self._counter("trace_rows", "Rows for --record-trace, written or dropped.", "result")
+
         # The processes.
         self.worker_restarts = self._counter("worker_restarts", "Worker processes that ended and were replaced.")
         self.loop_lag = self._histogram("event_loop_lag", "How late the event loop runs a timer.")
 
     def picked(self, route: Route) -> None:
-        """Count a routed request and its tokens."""
         self._requests_by_source[route.token_source].inc()
+
+    def accepted(self, route: Route) -> None:
+        """Count the tokens of a request that its engine has accepted."""
         if route.token_source == "none":
             return  # Its length is only a guess, and it was never looked up.
         self.prompt_tokens.inc(route.tokens)
@@ -154,6 +164,7 @@ class Metrics:
         """Count the tokens that an engine has looked up, and found, in its prefix cache since the last scrape."""
         self._engine_queried_tokens.inc(queried)
         self._engine_cached_tokens.inc(found)
+        self.observed_totals = (self.observed_totals[0] + queried, self.observed_totals[1] + found)
 
     def record(self, name: str, labels: tuple[str, ...], value: float) -> None:
         """Add a worker's count or observation to the instrument of that name."""

@@ -2,14 +2,18 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from benchmarks.fleet.simulation import POLICIES, simulate, waits
-from benchmarks.fleet.workloads import GENERATED, Call
+from benchmarks.fleet.workloads import GENERATED
+from extproc.replay.router import Fleet
+from extproc.replay.shipped import Kvpick
+from extproc.replay.simulation import simulate, waits
+from extproc.replay.trace import Call
 
 WORKLOAD, ENGINES = GENERATED["150-prefixes"], 8
-POLICY = POLICIES["kvpick, holding, 3 replicas"]
+POLICY = partial(Kvpick, hold=True, replicas=3)
 CAPACITY = 12.6  # Requests a second.
 RATE = 1.5 * CAPACITY
 REQUESTS = 1500
@@ -19,8 +23,8 @@ WARM_UP = 750  # Until about then the engines still have memory to fill, and ser
 def overload(headers):
     """`headers` makes those of the request with a given number."""
     schedule = WORKLOAD.schedule(random.Random(0), REQUESTS)
-    schedule = [(when, replace(call, headers=headers(number))) for number, (when, call) in enumerate(schedule)]
-    return simulate(POLICY, schedule, WORKLOAD.block_size, ENGINES, RATE, seed=0)
+    schedule = [(when / RATE, replace(call, headers=headers(number))) for number, (when, call) in enumerate(schedule)]
+    return simulate(POLICY, schedule, Fleet(ENGINES, WORKLOAD.block_size), seed=0)
 
 
 def p90_of_every_third(flights):
@@ -55,6 +59,6 @@ def test_replicas_do_not_release_into_the_same_free_slot():
         return router
 
     calls = [Call(list(range(100 * number, 100 * number + 25)), 10_000, 1) for number in range(1, 13)]
-    flights = simulate(watched, list(enumerate(calls)), 400, engines=1, rate=30, seed=0)
+    flights = simulate(watched, [(number / 30, call) for number, call in enumerate(calls)], Fleet(1, 400), seed=0)
     assert not any(flight.refused for flight in flights)
     assert max(queues) == 0
