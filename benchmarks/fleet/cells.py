@@ -1,6 +1,5 @@
 """Each policy's result on one workload, fleet and load. The baselines alone decide what full load is."""
 
-import math
 import random
 from functools import cache, partial
 from statistics import fmean
@@ -11,11 +10,11 @@ from extproc.replay.baselines import BASELINES
 from extproc.replay.engine import EngineModel
 from extproc.replay.router import Fleet
 from extproc.replay.shipped import Kvpick
-from extproc.replay.simulation import POLICIES, Result, simulate, summarize
+from extproc.replay.simulation import OURS, Result, simulate, summarize
 from extproc.replay.trace import Schedule
 
-LATE = "kvpick, late signals"  # It gets no first token, and its events come 250 ms late.
-REPLICATED = "kvpick, 3 replicas"
+# With late signals, kvpick gets no first token, and its events come 250 ms late.
+VARIANTS = {**OURS, "late-signals": Kvpick, "3-replicas": partial(Kvpick, replicas=3)}
 _WARM_UP = 0.1
 _SATURATED_SECONDS = 10.0
 _SATURATED_OVER_IDLE = 10
@@ -34,9 +33,9 @@ class Setup(NamedTuple):
 
 def measure(setup: Setup, policy: str, rate: float, seed: int) -> Result:
     fleet = Fleet(setup.engines, setup.workload.block_size)
-    if policy == LATE:
+    if policy == "late-signals":
         fleet = Fleet(fleet.engines, fleet.block_size, EngineModel(event_seconds=0.25), first_token=False)
-    build = {**POLICIES, LATE: Kvpick, REPLICATED: partial(Kvpick, replicas=3)}[policy]
+    build = (BASELINES | VARIANTS)[policy]
     schedule = [(when / rate, call) for when, call in _schedule(setup.workload, setup.requests, seed)]
     flights = sorted(simulate(build, schedule, fleet, seed), key=lambda flight: flight.arrived)
     return summarize(flights[int(len(flights) * _WARM_UP) :])
@@ -54,13 +53,13 @@ def best_baseline(setup: Setup, rate: float, seeds: int) -> tuple[float, str]:
     return min((fmean([first[name], *rest[name]]), name) for name in close)
 
 
-def full_load(setup: Setup) -> float:
+def full_load(setup: Setup) -> float | None:
     """The highest rate at which a baseline keeps its mean TTFT within 10 s, and ten times that of an idle fleet."""
     idle = measure(setup, _STRONGEST[0], _IDLE_RATE, 0).ttft_mean
     limit = min(_SATURATED_SECONDS, _SATURATED_OVER_IDLE * idle)
 
     @cache
-    def is_within(policy: str, rung: int) -> bool:
+    def is_within(policy: str, rung: float) -> bool:
         return rung < _MAX_RUNGS and measure(setup, policy, _IDLE_RATE * _RATE_STEP ** (2 * rung), 0).ttft_mean <= limit
 
     low = 0
@@ -73,7 +72,7 @@ def full_load(setup: Setup) -> float:
             stride //= 2
             low += stride * is_within(policy, low + stride)
     if low >= _MAX_RUNGS - 1:
-        return math.inf
+        return None
     return _IDLE_RATE * _RATE_STEP ** (2 * low + any(is_within(policy, low + 0.5) for policy in _STRONGEST[:2]))
 
 

@@ -23,8 +23,16 @@ if TYPE_CHECKING:
     from extproc.replay.simulation import Result
 
 _MAX_ENGINES = 1024
-_POSITIVE = click.FloatRange(1e-6, 1e9)
 _PROGRESS_STEP = 100
+
+
+def _positive(text: str) -> float:
+    if not 1e-6 <= (value := float(text)) <= 1e9:
+        raise ValueError(f"{text!r} is not a positive number")
+    return value
+
+
+_POSITIVE = ParsedType(_positive)
 
 
 def _fleet_sizes(text: str) -> list[int]:
