@@ -45,6 +45,19 @@ httpRoute:
   # provider=envoy, and X-Gateway-Base-Model-Name otherwise.
   modelHeader: ""
 
+# Runs kvpick beside your present router, on copies of its requests. It routes nothing, so leave provider at none.
+shadow:
+  enabled: false
+  port: 8090  # The plain HTTP port for an HTTPRoute's RequestMirror filter.
+  # With parentRefs and backendRefs, the chart creates a route that leads to those backends and mirrors to kvpick.
+  httpRoute: {parentRefs: [], backendRefs: [], hostnames: [], matches: [], timeouts: {}}
+
+# Each pod records its requests in /var/lib/kvpick/traces/POD.jsonl, for `kvpick replay`.
+recordTrace:
+  enabled: false
+  maxBytes: 1GiB  # For each pod: a number of bytes, or a whole number of KiB, MiB or GiB.
+  volume: {}  # A volume source, such as {persistentVolumeClaim: {claimName: traces}}. Default: an emptyDir.
+
 # With false, the gateway sends kvpick no response bodies, which saves most of kvpick's CPU. It needs provider=istio, or
 # provider=envoy with Envoy AI Gateway. NGINX and the standalone Envoy never send them.
 responseBodies: true
@@ -91,8 +104,8 @@ redis:
   resources:
     requests: {cpu: 100m, memory: 512Mi}
 
-# The Secret with the key that hashes prompt blocks and encrypts what is stored in Redis. Default: generated in the
-# cluster by the first pod, and kept across upgrades.
+# The Secret with the key that hashes prompt blocks and encrypts what is stored in Redis. Default: generated, and
+# kept across upgrades.
 indexSecret: {name: "", key: index-secret}
 
 # The worker processes of each replica, beside its router. With 0, one process does everything. "auto" runs one for each
@@ -137,7 +150,7 @@ dashboard:
 
 networkPolicy:
   create: true
-  requestsFrom: []  # The peers that may reach the ext-proc port, or the standalone Envoy. Empty allows everyone.
+  requestsFrom: []  # The peers that may reach the ext-proc and shadow ports, or the standalone Envoy. Empty allows everyone.
   metricsFrom: []  # The peers that may reach the metrics port. Empty allows everyone.
   # The engines' event and replay ports, such as [5557, 5558]. Listing any adds a policy for the model pods, which
   # opens these ports only to kvpick, opens pool.targetPorts to everyone, and closes every other port.

@@ -31,6 +31,25 @@ async def secret_of(namespace, release):
     return (await installed(namespace, release, "secret"))["data"]
 
 
+async def apply_render(namespace, release, *how):
+    namespace.cluster.install(CHART / "crds")
+    await namespace.kubectl("apply", *how, "-f", "-", stdin=(await namespace.helm("template", release, CHART)).encode())
+
+
+async def picker_may(namespace, question):
+    account = f"--as=system:serviceaccount:{namespace.name}:m-kvpick"
+    _, answer, _ = await namespace.call("kubectl", "auth", "can-i", *question.split(), account)
+    return {"yes": True, "no": False}[answer.strip()]
+
+
+def umbrella_of(folder, chart, *aliases):
+    shutil.copytree(chart, folder / "charts/kvpick")
+    needs = [{"name": "kvpick", "version": "*", "alias": each, "condition": f"{each}.enabled"} for each in aliases]
+    umbrella = {"apiVersion": "v2", "name": "umbrella", "version": "1.0.0", "dependencies": needs}
+    (folder / "Chart.yaml").write_text(json.dumps(umbrella))
+    return folder
+
+
 @pytest.fixture
 def released_chart(tmp_path):
     archive = subprocess.check_output(["git", "archive", RELEASE, "charts/kvpick"], cwd=ROOT)
@@ -68,27 +87,56 @@ async def test_two_renders_are_the_same_and_applying_one_again_keeps_the_secret(
         assert (await installed(namespace, "m", "secret"))["data"] == before
 
 
-async def test_pods_that_start_together_agree_on_random_secrets_that_helm_never_changes(namespace):
-    await install(namespace, "m")
+async def test_pods_that_start_together_agree_on_random_secrets(namespace):
+    await apply_render(namespace, "m")
     first, *others = await asyncio.gather(*(secret_of(namespace, "m") for _ in range(3)))
     assert others == [first, first]
     assert {key: len(base64.b64decode(value)) for key, value in first.items()} == {"index-secret": 64, "password": 64}
+    answers = [
+        await picker_may(namespace, each) for each in ("get secret/m-kvpick", "get secret/other", "list secrets")
+    ]
+    assert answers == [True, False, False]
+
+
+async def test_with_a_cluster_helm_generates_the_secrets_and_the_pods_cannot_touch_them(namespace):
+    await install(namespace, "m")
+    first = (await installed(namespace, "m", "secret"))["data"]
+    assert "initContainers" not in await pod_of(namespace, "m")
+    assert not await picker_may(namespace, "get secret/m-kvpick")
+    assert not await picker_may(namespace, "patch secret/m-kvpick")
 
     await install(namespace, "m", "--set=replicas=3")
-    assert first["password"] not in await namespace.helm("get", "manifest", "m")
+    assert await secret_of(namespace, "m") == first
     await namespace.helm("rollback", "m", "1")
-    assert (await installed(namespace, "m", "secret"))["data"] == first
+    assert await secret_of(namespace, "m") == first
 
     await namespace.helm("uninstall", "m")
     await install(namespace, "m")
     assert len({*first.values(), *(await secret_of(namespace, "m")).values()}) == 4
 
 
-async def test_the_picker_may_read_no_other_secret(namespace):
+async def test_the_secrets_survive_a_move_from_helm_to_renders(namespace):
     await install(namespace, "m")
-    account = f"--as=system:serviceaccount:{namespace.name}:m-kvpick"
-    for question, answer in ("get secret/m-kvpick", "yes"), ("get secret/other", "no"), ("list secrets", "no"):
-        assert (await namespace.call("kubectl", "auth", "can-i", *question.split(), account))[1].strip() == answer
+    before = await secret_of(namespace, "m")
+    for how in [], ["--server-side", "--force-conflicts"]:
+        await apply_render(namespace, "m", *how)
+        assert (await pod_of(namespace, "m"))["initContainers"][0]["name"] == "fill-secret"
+        assert await secret_of(namespace, "m") == before
+
+
+async def test_the_secrets_survive_a_move_from_renders_to_helm(namespace):
+    await apply_render(namespace, "m")
+    before = await secret_of(namespace, "m")
+    for _ in range(2):
+        await install(namespace, "m", "--take-ownership", "--force-conflicts")
+        assert await secret_of(namespace, "m") == before
+    assert not await picker_may(namespace, "patch secret/m-kvpick")
+
+    removal = [{"op": "remove", "path": "/spec/template/spec/initContainers"}]
+    await namespace.kubectl("patch", "deployment", "m-kvpick", "--type=json", "-p", json.dumps(removal))
+    await install(namespace, "m")
+    assert "initContainers" not in await pod_of(namespace, "m")
+    assert not await picker_may(namespace, "get secret/m-kvpick")
 
 
 @pytest.mark.usefixtures("vendor_kinds")
@@ -116,13 +164,36 @@ async def test_the_released_chart_upgrades_in_place(namespace, values, released_
     assert await secret_of(namespace, "qwen") == before["Secret", "qwen-kvpick"]["data"]
 
 
+async def test_an_alias_of_the_released_chart_keeps_its_objects_when_another_joins(namespace, released_chart, tmp_path):
+    old = umbrella_of(tmp_path / "old", released_chart, "chat")
+    await namespace.helm("install", "m", old)
+    before = await objects(namespace, "m")
+    one, two = umbrella_of(tmp_path / "one", CHART, "chat"), umbrella_of(tmp_path / "two", CHART, "batch", "chat")
+
+    status, _, errors = await namespace.call("helm", "upgrade", "m", two)
+    assert status != 0
+    assert "set nameOverride of the one that is new" in errors
+
+    for umbrella, copies in (one, 1), (two, 2), (two, 2):
+        await namespace.helm("upgrade", "m", umbrella)
+        after = await objects(namespace, "m")
+        assert len(after) == copies * len(before)
+        for key, each in before.items():
+            assert after[key]["metadata"]["uid"] == each["metadata"]["uid"]
+            assert after[key].get("data") == each.get("data")
+            assert after[key].get("spec", {}).get("selector") == each.get("spec", {}).get("selector")
+    assert after["Service", "m-kvpick"]["metadata"]["annotations"]["kvpick.dev/alias"] == "chat"
+    assert after["InferencePool", "m-batch"]["spec"]["endpointPickerRef"]["name"] == "m-batch"
+
+
+async def test_an_alias_does_not_take_the_names_of_a_dependency_without_one(namespace, tmp_path):
+    await namespace.helm("install", "m", umbrella_of(tmp_path / "one", CHART, "kvpick"))
+    await namespace.helm("upgrade", "m", umbrella_of(tmp_path / "two", CHART, "kvpick", "batch"))
+    assert (await objects(namespace, "m", "inferencepools")).keys() == {("InferencePool", n) for n in ("m", "m-batch")}
+
+
 async def test_two_aliases_in_an_umbrella_chart_share_no_name_and_no_pod(namespace, values, tmp_path):
-    umbrella = tmp_path / "umbrella"
-    shutil.copytree(CHART, umbrella / "charts/kvpick")
-    aliases = "chat", "Code_2", "named", "unused"
-    needs = [{"name": "kvpick", "version": "*", "alias": each, "condition": f"{each}.enabled"} for each in aliases]
-    chart = {"apiVersion": "v2", "name": "umbrella", "version": "1.0.0", "dependencies": needs}
-    (umbrella / "Chart.yaml").write_text(json.dumps(chart))
+    umbrella = umbrella_of(tmp_path / "umbrella", CHART, "chat", "Code_2", "named", "unused")
     given = {"global": {"team": "ml"}, "chat": {"enabled": True}, "unused": {"enabled": False}}
     given["named"] = {"nameOverride": "short", "fullnameOverride": "picker"}
     await namespace.helm("install", "chat", umbrella, values(**given))
@@ -157,7 +228,7 @@ async def test_the_usual_values_reach_their_objects(namespace, values):
         assert (labels["team"], labels["app.kubernetes.io/name"]) == ("ml", "kvpick")
     pod = await pod_of(namespace, "m")
     assert (pod["securityContext"]["fsGroup"], pod["securityContext"]["runAsNonRoot"]) == (7, True)
-    assert [each["name"] for each in pod["initContainers"]] == ["fill-secret", "fetch"]
+    assert [each["name"] for each in pod["initContainers"]] == ["fetch"]
     account = await namespace.get("serviceaccount", pod["serviceAccountName"])
     assert (account["metadata"]["name"], account["metadata"]["annotations"]["example.com/role"]) == ("router", "reader")
     assert await secret_of(namespace, "m")

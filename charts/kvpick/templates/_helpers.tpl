@@ -1,22 +1,3 @@
-{{/* In an umbrella chart, the chart's name is its alias, which keeps the selectors of two aliases apart. */}}
-{{- define "kvpick.appName" -}}
-{{ .Values.nameOverride | default .Chart.Name | trunc 63 | trimAll "-_" }}
-{{- end }}
-
-{{/* A Service's name must begin with a letter, hold no dot and leave room for a suffix. A release's need not. */}}
-{{- define "kvpick.name" -}}
-{{- $app := include "kvpick.appName" . -}}
-{{- $stem := eq $app "kvpick" | ternary .Release.Name (printf "%s-%s" .Release.Name $app) -}}
-{{- $name := or (ne $app "kvpick") (contains "kvpick" $stem) | ternary $stem (printf "%s-kvpick" $stem) -}}
-{{- if .Values.fullnameOverride -}}
-{{ .Values.fullnameOverride }}
-{{- else if regexMatch "^[a-z][a-z0-9-]{0,51}$" $name -}}
-{{ $name }}
-{{- else -}}
-kvpick-{{ regexReplaceAll "[._]" (lower $stem) "-" | trunc 36 | trimAll "-" }}-{{ sha256sum $stem | trunc 8 }}
-{{- end -}}
-{{- end }}
-
 {{- define "kvpick.serviceAccount" -}}
 {{ (.Values.serviceAccount).name | default (include "kvpick.name" .) }}
 {{- end }}
@@ -87,6 +68,12 @@ values file is a float, as the default is, so only a 5 from --set or in quotes i
 {{- if and $v.pools (eq $v.provider "standalone") }}{{ $_ = set $flags "front-port" (include "kvpick.frontPort" .) }}{{ end -}}
 {{- $_ = set $flags "drain-delay" (printf "%ss" (include "kvpick.drainDelay" .)) -}}
 {{- $_ = set $flags "drain-timeout" (printf "%ds" (int $v.shutdown.timeoutSeconds)) -}}
+{{- with include "kvpick.shadowPort" . }}{{ $_ = set $flags "shadow-port" . }}{{ end -}}
+{{- if ($v.recordTrace).enabled -}}
+  {{- /* Replicas may share the volume, so each has a file of its own. */ -}}
+  {{- $_ = set $flags "record-trace" "/var/lib/kvpick/traces/$(POD_NAME).jsonl" -}}
+  {{- $_ = set $flags "record-trace-max-bytes" (include "kvpick.traceBytes" .) -}}
+{{- end -}}
 {{- with $v.workers }}{{ $_ = set $flags "workers" . }}{{ end -}}
 {{- if $v.prefixIndex.create }}{{ $_ = set $flags "prefix-index" (include "kvpick.name" .) }}{{ end -}}
 {{- if $v.tls.secretName }}{{ $_ = set $flags "cert-path" "/etc/kvpick/tls" }}{{ end -}}
@@ -129,7 +116,9 @@ values file is a float, as the default is, so only a 5 from --set or in quotes i
   "prefix-index" "prefixIndex.create" "drain-delay" "shutdown.delaySeconds" "drain-timeout" "shutdown.timeoutSeconds"
   "proxy-port" "provider=standalone" "redis-url" "redis.url" "index-secret" "indexSecret"
   "workers" "the value workers" "engine-tls" "engineTls.enabled" "engine-tls-verify" "engineTls.verify"
-  "engine-ca-file" "engineTls.caSecret" "pool" "pools" "front-port" "provider=standalone" -}}
+  "engine-ca-file" "engineTls.caSecret" "pool" "pools" "front-port" "provider=standalone"
+  "shadow-port" "shadow.enabled and shadow.port" "record-trace" "recordTrace.enabled"
+  "record-trace-max-bytes" "recordTrace.maxBytes" -}}
 {{- $known := .Files.Get "files/flags.txt" | trim | splitList "\n" -}}
 {{- range $name, $value := $v.flags -}}
   {{- if kindIs "invalid" $value -}}
@@ -144,6 +133,7 @@ values file is a float, as the default is, so only a 5 from --set or in quotes i
     {{- fail (printf "flags.%s cannot be set: the Service, probes and policies name the default port" $name) -}}
   {{- end -}}
 {{- end -}}
+{{- include "kvpick.checkShadow" . -}}
 {{- include "kvpick.checkPools" . -}}
 {{- if eq (toString $v.enabled) "false" -}}
   {{- fail (printf "enabled=false works through the umbrella chart: give this dependency `condition: %s.enabled`" .Chart.Name) -}}

@@ -88,6 +88,12 @@ own, and the chart does not know its port. A release that has them already keeps
 {{- if eq $v.provider "standalone" -}}
   {{- range list "8080" "9901" (include "kvpick.frontPort" .) }}{{ $_ = set $ports . "the standalone Envoy" }}{{ end -}}
 {{- end -}}
+{{- with include "kvpick.shadowPort" . -}}
+  {{- if or (hasKey $ports .) (and (not $v.pools) (eq . "9002")) -}}
+    {{- fail (printf "shadow.port %s is taken by %s" . (get $ports . | default "ext-proc")) -}}
+  {{- end -}}
+  {{- $_ = set $ports . "shadow.port" -}}
+{{- end -}}
 {{- $names := dict -}}
 {{- $routed := dict -}}
 {{- range $pool := include "kvpick.pools" . | fromJsonArray -}}

@@ -17,6 +17,30 @@ app.kubernetes.io/component: redis
 {{ toJson $keys }}
 {{- end }}
 
+{{/* Without a cluster, the chart cannot see the Secret's values, and any that it made up would differ at every render. */}}
+{{- define "kvpick.podsFillSecret" -}}
+{{- if include "kvpick.generatedKeys" . | fromJsonArray -}}
+  {{- if not (include "kvpick.lookup" (list . "Secret" (include "kvpick.name" .)) | fromJson) -}}
+    {{- if not (include "kvpick.live" .) }}true{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/*
+Helm cannot remove an init container that another tool applied, and no pod would start if that lost its right to read the
+Secret. So a release that was taken over from a render keeps both.
+*/}}
+{{- define "kvpick.hasSecretContainer" -}}
+{{- if include "kvpick.podsFillSecret" . -}}
+  true
+{{- else if include "kvpick.generatedKeys" . | fromJsonArray -}}
+  {{- $deployment := lookup "apps/v1" "Deployment" .Release.Namespace (include "kvpick.name" .) -}}
+  {{- range dig "metadata" "managedFields" list $deployment -}}
+    {{- if and (not (contains "helm" .manager)) (contains "fill-secret" (toJson .fieldsV1)) }}true{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
 {{- define "kvpick.secretContainer" -}}
 name: fill-secret
 {{ include "kvpick.image" . }}

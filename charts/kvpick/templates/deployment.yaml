@@ -2,6 +2,7 @@
 {{- $v := .Values -}}
 {{- $pools := include "kvpick.pools" . | fromJsonArray -}}
 {{- $standalone := eq $v.provider "standalone" -}}
+{{- $shadowPort := include "kvpick.shadowPort" . -}}
 {{- $selector := include "kvpick.pickerSelector" . | fromYaml -}}
 {{- $annotations := dict "kubectl.kubernetes.io/default-container" "picker" -}}
 {{- if $standalone -}}
@@ -38,7 +39,7 @@ spec:
       {{- end }}
       {{- end }}
       {{- $first := list }}
-      {{- if include "kvpick.generatedKeys" . | fromJsonArray }}
+      {{- if include "kvpick.hasSecretContainer" . }}
       {{- $first = append $first (include "kvpick.secretContainer" . | fromYaml) }}
       {{- end }}
       {{- $first = concat $first ($v.initContainers | default list) }}
@@ -52,9 +53,12 @@ spec:
           args: {{- include "kvpick.args" . | nindent 12 }}
           env:
             {{- $own := list (dict "name" "HF_HOME" "value" "/var/cache/huggingface") }}
-            {{- /* The picker compares this with the pool's endpointPickerRef. The standalone Envoy does not use that. */}}
-            {{- $service := $standalone | ternary "none" (printf "%s:%d" (include "kvpick.name" .) (int (first $pools).port)) }}
+            {{- /* The picker compares this with the pool's endpointPickerRef. The standalone Envoy and a mirror do not use that. */}}
+            {{- $service := or $standalone (ne $shadowPort "") | ternary "none" (printf "%s:%d" (include "kvpick.name" .) (int (first $pools).port)) }}
             {{- $own = append $own (dict "name" "KVPICK_OWN_SERVICE" "value" $service) }}
+            {{- if ($v.recordTrace).enabled }}
+            {{- $own = append $own (dict "name" "POD_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.name"))) }}
+            {{- end }}
             {{- $own = concat $own (include "kvpick.redisEnv" . | fromYamlArray) }}
             {{- with $v.tokenizer.hubTokenSecret }}{{ if .name }}
             {{- $own = append $own (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" .)) }}
@@ -71,6 +75,9 @@ spec:
           ports:
             {{- range $pools }}
             - {name: {{ include "kvpick.portName" . }}, containerPort: {{ int .port }}}
+            {{- end }}
+            {{- with $shadowPort }}
+            - {name: http-shadow, containerPort: {{ . }}}
             {{- end }}
             - {name: grpc-health, containerPort: 9003}
             - {name: http-metrics, containerPort: 9090}
@@ -116,6 +123,9 @@ spec:
             {{- if $v.tokenizer.volume }}
             - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
             {{- end }}
+            {{- if ($v.recordTrace).enabled }}
+            - {name: traces, mountPath: /var/lib/kvpick/traces}
+            {{- end }}
             {{- range $v.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -142,6 +152,9 @@ spec:
         {{- end }}
         {{- if $standalone }}
         - {name: envoy, configMap: {name: {{ include "kvpick.name" . }}-envoy}}
+        {{- end }}
+        {{- if ($v.recordTrace).enabled }}
+        - {{ include "kvpick.traceVolume" . }}
         {{- end }}
         {{- range $v.extraVolumes }}
         - {{ toJson . }}

@@ -15,6 +15,9 @@ spec:
         {{- range eq .Values.provider "standalone" | ternary (list (dict "port" 8080)) $pools }}
         - port: {{ int .port }}
         {{- end }}
+        {{- with include "kvpick.shadowPort" . }}
+        - port: {{ . }}
+        {{- end }}
       {{- with $policy.requestsFrom }}
       from: {{ toJson . }}
       {{- end }}

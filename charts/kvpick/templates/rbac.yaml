@@ -18,8 +18,8 @@ rules:
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
     resources: [inferenceobjectives, inferencemodelrewrites]
     verbs: [list, watch]
-  {{- if include "kvpick.generatedKeys" . | fromJsonArray }}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get, patch]}
+  {{- if include "kvpick.hasSecretContainer" . }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get{{ if include "kvpick.podsFillSecret" . }}, patch{{ end }}]}
   {{- end }}
   {{- if .Values.prefixIndex.create }}
   {{- $indexes := list }}

@@ -1,23 +1,17 @@
 {{- $v := .Values -}}
 {{- $name := include "kvpick.name" . -}}
 {{- with include "kvpick.generatedKeys" . | fromJsonArray }}
-{{- /*
-The pods fill this Secret, so that every render is the same, and an upgrade leaves alone what it never wrote. But Helm
-would remove a value that an earlier version of the chart did write, so those are repeated.
-*/}}
-{{- $found := lookup "v1" "Secret" $.Release.Namespace $name }}
-{{- $kept := dict }}
-{{- range $key := . }}
-{{- if not (dig "metadata" "annotations" (print "generated.kvpick.dev/" $key) "" $found) }}
-{{- with dig "data" $key "" $found }}{{ $_ := set $kept $key . }}{{ end }}
-{{- end }}
-{{- end }}
 ---
 apiVersion: v1
 kind: Secret
 {{ include "kvpick.metadata" (dict "root" $) }}
-{{- with $kept }}
-data: {{ toJson . }}
+{{- if not (include "kvpick.podsFillSecret" $) }}
+{{- /* A new index secret would make every stored snapshot unreadable, so an upgrade keeps what it finds. */}}
+{{- $found := include "kvpick.lookup" (list $ "Secret" $name) | fromJson }}
+data:
+  {{- range . }}
+  {{ . }}: {{ dig "data" . "" $found | default (randAlphaNum 43 | b64enc) | quote }}
+  {{- end }}
 {{- end }}
 {{- end }}
 {{- if include "kvpick.bundledRedis" . }}

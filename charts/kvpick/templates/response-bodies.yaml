@@ -5,7 +5,7 @@ configuration. NGINX and the standalone Envoy need no patch.
 */ -}}
 {{- $v := .Values -}}
 {{- /* After --reuse-values the value may be missing, which must not count as false. */ -}}
-{{- if and (eq (toString $v.responseBodies) "false") (not (has $v.provider (list "nginx" "standalone"))) -}}
+{{- if and (eq (toString $v.responseBodies) "false") (not (has $v.provider (list "nginx" "standalone"))) (not ($v.shadow).enabled) -}}
 {{- $patch := $v.gatewayPatch | default dict -}}
 {{- $apis := .Capabilities.APIVersions -}}
 {{- if eq $v.provider "gke" -}}

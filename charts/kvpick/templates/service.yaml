@@ -1,6 +1,9 @@
 apiVersion: v1
 kind: Service
 {{ include "kvpick.metadata" (dict "root" .) }}
+  {{- with include "kvpick.claimPlainName" . }}
+  annotations: {kvpick.dev/alias: {{ quote . }}}
+  {{- end }}
 spec:
   selector: {{- include "kvpick.pickerSelector" . | nindent 4 }}
   ports:
@@ -9,6 +12,9 @@ spec:
       port: {{ int .port }}
       targetPort: {{ int .port }}
       appProtocol: {{ $.Values.tls.enabled | ternary "http2" "kubernetes.io/h2c" }}
+    {{- end }}
+    {{- with include "kvpick.shadowPort" . }}
+    - {name: http-shadow, port: {{ . }}, targetPort: {{ . }}, appProtocol: http}
     {{- end }}
     - {name: http-metrics, port: 9090, targetPort: 9090}
 {{- if .Values.serviceMonitor.create }}
