@@ -63,6 +63,7 @@ class RequestReader:
 
     _settings: Settings
     _policies: Policies
+    _pool: Pool
     _tokenize: Tokenize
     _metrics: Metrics
 
@@ -70,8 +71,9 @@ class RequestReader:
         """Rewrite the model, and tokenize. The time that this takes is deducted from the request's timeout."""
         began = time.perf_counter()
         http.fingerprint = zlib.crc32(http.body[:_FINGERPRINT_BYTES] + http.body[-_FINGERPRINT_BYTES:], len(http.body))
-        self._policies.rewrite_model(http, _session(http, self._settings))
         note_stored_responses(http)
+        storing = self._pool.named_by(http.needs_response) if http.needs_response else None
+        self._policies.rewrite_model(http, _session(http, self._settings), storing)
         prompt = await self._tokenize(http)
         spent = time.perf_counter() - began
         if http.timeout is not None:
@@ -296,7 +298,7 @@ def build_picker(
         settings, pool, index, caches, tracker, scorer, sessions, adapters, outliers, journal, metrics, clock
     )
     flow_control = FlowControl(settings, pool, tracker, saturation, reservations, peers, journal, metrics, clock)
-    reader = RequestReader(settings, policies, tokenize, metrics)
+    reader = RequestReader(settings, policies, pool, tokenize, metrics)
     picker = Picker(
         settings,
         reader,

@@ -109,7 +109,10 @@ class ServedPool:
             return parts.reservations.storing(response_id) is not None
 
         lister = functools.partial(list_models, parts.pool, parts.outliers.out_of_service, self._client)
-        return PoolEntry(parts.picker, parts.pool, parts.policies, self.metrics, self.checks, lister, stores_response)
+        holds = self.settings.hold_for_endpoints
+        return PoolEntry(
+            parts.picker, parts.pool, parts.policies, self.metrics, self.checks, lister, stores_response, holds
+        )
 
     def services(self) -> RouterServices:
         """What workers need."""

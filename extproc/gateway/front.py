@@ -1,6 +1,7 @@
 """Chooses a request's pool by its model, for a gateway that has one ext-proc connection for all pools."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,9 +15,11 @@ from extproc.scheduling.policies import Policies, named_rewrite
 from extproc.scheduling.pool import Pool
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics
-from extproc.types import AnsweredError, Outcome, Request, Reservation, ResponseEvent
+from extproc.types import AnsweredError, Outcome, RefusedError, Request, Reservation, ResponseEvent
 
 Card = dict[str, Any]  # One entry of /v1/models.
+
+_FORM_FIELD = re.compile(rb'; name="model"\r\n(?:[^\r]{1,256}\r\n){0,4}\r\n([^\r]{1,1024})\r\n')
 
 
 @dataclass(slots=True)
@@ -31,6 +34,7 @@ class PoolEntry:
     # This takes the client's Authorization header, and gives only the models of engines that accept it.
     list_models: Callable[[str | None], Awaitable[list[Card]]]
     stores_response: Callable[[str], Awaitable[bool]]
+    holds_for_endpoints: bool
     last_names: frozenset[str] = frozenset()
 
     def serves(self, name: str) -> bool:
@@ -74,7 +78,10 @@ class Front:
                 if await entry.stores_response(response_id):
                     return name
         model = model_of(http.body, thorough=True) if http.body else model_in_query(http.path)
-        model = named_rewrite(http.headers) or model or ""
+        model = named_rewrite(http.headers) or model or _model_in_form(http)
+        if not model and http.skip_reason in ("slow-body", "buffer-full"):
+            message = "The body came too slowly, or the picker is short of memory, to read its model."
+            raise RefusedError(503, "rejected-unread", message, retry_after=1)
         tests: list[Callable[[str, PoolEntry], bool]] = [
             lambda _, entry: any(model in rule.models for rule in entry.policies.rewrites),
             lambda _, entry: entry.serves(model),
@@ -82,6 +89,7 @@ class Front:
             lambda name, _: name == model.lower(),
             lambda _, entry: any(not rule.models for rule in entry.policies.rewrites),
             lambda _, entry: bool(model and len(entry.pool) and not entry.pool.base_models),
+            lambda _, entry: bool(model and entry.holds_for_endpoints and not entry.last_names),
             lambda _, entry: bool(len(entry.pool)),
         ]
         for test in tests:
@@ -107,6 +115,13 @@ class Front:
         for entry in self._pools.values():
             if entry.pool.base_models:
                 entry.last_names = entry.pool.base_models | entry.pool.adapters
+
+
+def _model_in_form(http: Request) -> str:
+    """The audio and image APIs take a multipart form."""
+    is_form = http.headers.get("content-type", "").lower().startswith("multipart/form-data")
+    match = _FORM_FIELD.search(http.body) if is_form else None
+    return match[1].decode(errors="replace") if match else ""
 
 
 def _asks_for_models(http: Request) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from extproc.prompts.apis import find_api
 from extproc.prompts.errors import MAX_NAME_CHARACTERS
 from extproc.prompts.rename import rename
-from extproc.types import RefusedError, Request
+from extproc.types import Endpoint, RefusedError, Request
 
 # Each header has llm-d's name and an older one.
 _OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
@@ -40,14 +40,17 @@ class Policies:
     def priority(self, headers: Mapping[str, str]) -> int:
         return self.objectives.get(_header(headers, _OBJECTIVE), 0)
 
-    def rewrite_model(self, request: Request, session: str | None) -> None:
-        """Change the `model` in the request's body if a header or a rule says so. Raises RefusedError."""
+    def rewrite_model(self, request: Request, session: str | None, storing: Endpoint | None = None) -> None:
+        """Change the `model` in the request's body if a header or a rule says so. Raises RefusedError.
+
+        `storing` has a stored response that the request needs, so a target that it serves is preferred.
+        """
         named = named_rewrite(request.headers)
         if not named and not self.rewrites:
             return
 
         def new_name(model: str) -> str:
-            target = named or self._target(model, session)
+            target = named or self._target(model, session, storing)
             request.client_model = model if target != model and len(model) <= MAX_NAME_CHARACTERS else None
             return target
 
@@ -59,7 +62,7 @@ class Policies:
                 message = "The body came too slowly, or the picker is short of memory, to rewrite its model."
                 raise RefusedError(503, "rejected-unread", message, retry_after=1) from None
 
-    def _target(self, model: str, session: str | None) -> str:
+    def _target(self, model: str, session: str | None, storing: Endpoint | None) -> str:
         exact = (rule for rule in self.rewrites if model in rule.models)
         catch_all = (rule for rule in self.rewrites if not rule.models)
         rule = next(exact, None) or next(catch_all, None)
@@ -67,7 +70,9 @@ class Policies:
             return model
         # A session always gets the same target of a canary, because each change of model would cost it its cache.
         choose = random.Random(session).choices if session else random.choices
-        return choose(rule.targets, rule.weights)[0]
+        served = storing.info.names if storing else ()
+        weights = [weight * (target in served) for target, weight in zip(rule.targets, rule.weights, strict=True)]
+        return choose(rule.targets, weights if any(weights) else rule.weights)[0]
 
 
 def named_rewrite(headers: Mapping[str, str]) -> str:

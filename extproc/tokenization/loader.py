@@ -25,7 +25,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class TokenizerLoader:
     """Loads the tokenizer that a flag names, or else the one that the model's engines report.
 
-    --tokenizer may suit only one of several models. A model for which it is not confirmed then gets its own.
+    --tokenizer may suit only one of several models. A model whose engines give other ids then gets its own.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class TokenizerLoader:
         source = self._state.source
         if not own or source is None:
             return bool(own)
-        is_doubted = self._flags.has_several_models and self._state.confirmed is False
+        is_doubted = self._flags.has_several_models and self._state.is_wrong
         return is_doubted and not self._flags.names_its_own(self._info) and source.name not in candidates(self._info)
 
     async def _load_first_of(self, sources: list[TokenizerSource]) -> LoadError | None:

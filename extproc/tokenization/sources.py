@@ -30,7 +30,7 @@ class TokenizerState:
     def __init__(self) -> None:
         self.tokenizer: ChatTokenizer | None = None
         self.source: TokenizerSource | None = None
-        self.confirmed: bool | None = None  # Whether an engine gave the same ids for the probes. None is untested.
+        self.is_wrong = False  # Whether an engine gave other ids for the probes.
         self.unavailable_reason = "No engine has named its model yet."  # This tells the operator what to do.
         self.settled = asyncio.Event()  # It is set once a tokenizer is loaded, or an attempt has failed.
         self.context: int | None = None  # The longest context length, to which a request may ask to be truncated.
@@ -44,7 +44,7 @@ class TokenizerState:
     def use(self, source: TokenizerSource | None, tokenizer: ChatTokenizer | None) -> None:
         self.source = source
         self.tokenizer = tokenizer
-        self.confirmed = None
+        self.is_wrong = False
         self.settled.set()
 
 

@@ -115,8 +115,7 @@ class Verifier:
             # A mismatch on a probe means that the configuration is wrong, so it never expires.
             await self._check(*text_probe, math.inf)
             await self._check(*chat_probe, math.inf)
-        if state.tokenizer is tokenizer:
-            state.confirmed = matches is not None and not self._mismatches
+            state.is_wrong = bool(self._mismatches) and state.tokenizer is tokenizer
 
     async def _check(self, api: apis.Api, body: bytes, mismatch_seconds: float) -> None:
         """Switch the API to remote tokenizing if our ids for this body differ from an engine's."""

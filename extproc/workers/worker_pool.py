@@ -105,13 +105,14 @@ class WorkerPool:
         self._engines = EngineManager(self._pool, client, recorder, recorder, self._metrics, self._checks)
         stack.callback(self._engines.close)
         self.entry = PoolEntry(
-            RemotePicker(link, RequestReader(settings, self._policies, tokenizers.tokenize, self._metrics)),
+            RemotePicker(link, RequestReader(settings, self._policies, self._pool, tokenizers.tokenize, self._metrics)),
             self._pool,
             self._policies,
             self._metrics,
             self._checks,
             functools.partial(list_models, self._pool, lambda: self._out_of_service, client),
             functools.partial(link.call, "stores_response"),
+            settings.hold_for_endpoints,
         )
 
     def handlers(self) -> Handlers:

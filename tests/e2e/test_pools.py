@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -133,3 +134,17 @@ async def test_replicas_with_different_index_secrets_fail_a_check_and_an_unrelat
     await until(both_fail)
     await other.app.__aexit__()
     await until(one_passes)
+
+
+async def test_the_front_door_reads_a_forms_model_and_does_not_guess_that_of_a_slow_body(rig):
+    port = free_port()
+    engines, _ = await two_pools(rig, proxy_port=port, body_timeout=0.5)
+    front = Client(rig.session, f"127.0.0.1:{port}")
+    form = aiohttp.FormData({"file": b"RIFF", "model": "tiny"}, default_to_multipart=True)
+    assert (await front.send("/v1/audio/transcriptions", form)).engine in addresses(engines["second"])
+
+    async def unfinished():
+        yield b'{"messages": ['
+        await asyncio.Future()
+
+    assert (await front.send(CHAT, unfinished())).status == 503

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from extproc.gateway.proxy import can_retry
+from extproc.scheduling.policies import Rewrite
 from tests.support import until
 from tests.support.redis import start_redis
 from tests.support.rig import DUPLEX, MODEL, text
@@ -69,3 +70,20 @@ async def test_a_response_is_found_after_the_gateway_retried_its_request_elsewhe
     assert retried.status == 200
     await until(lambda: picker.served.parts.reservations.storing(retried.json["id"]).address == retried.engine)
     assert [(await front.send(f"{RESPONSES}/{retried.json['id']}")).status for _ in engines] == [200] * 3
+
+
+async def test_a_follow_up_keeps_its_side_of_a_weighted_rewrite(rig):
+    engines = [(await rig.engines(1, responses_store=True, served_names=(name,)))[0] for name in "ab"]
+    picker = await rig.picker(engines)
+    picker.served.parts.policies.rewrites = [Rewrite(frozenset(["latest"]), ("a", "b"), (1, 1))]
+    front = await rig.front(picker)
+    body = {"model": "latest", "input": "Hi"}
+
+    async def rewrites():
+        return (await front.send(RESPONSES, body)).status == 200
+
+    for _ in range(16):
+        await until(rewrites)
+    for _ in range(12):
+        follow_up = body | {"previous_response_id": (await front.send(RESPONSES, body)).json["id"]}
+        assert (await front.send(RESPONSES, follow_up)).status == 200
