@@ -5,9 +5,9 @@ from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks.fleet.workloads import Workload
+from benchmarks.fleet.workloads import GENERATED, Workload
 from extproc.replay.baselines import BASELINES
-from extproc.replay.engine import EngineModel
+from extproc.replay.engine import EngineModel, Flight
 from extproc.replay.router import Fleet
 from extproc.replay.shipped import Kvpick
 from extproc.replay.simulation import OURS, Result, simulate, summarize
@@ -32,13 +32,17 @@ class Setup(NamedTuple):
 
 
 def measure(setup: Setup, policy: str, rate: float, seed: int) -> Result:
+    return summarize(_flights(setup, policy, rate, seed))
+
+
+def _flights(setup: Setup, policy: str, rate: float, seed: int) -> list[Flight]:
     fleet = Fleet(setup.engines, setup.workload.block_size)
     if policy == "late-signals":
         fleet = Fleet(fleet.engines, fleet.block_size, EngineModel(event_seconds=0.25), first_token=False)
     build = (BASELINES | VARIANTS)[policy]
     schedule = [(when / rate, call) for when, call in _schedule(setup.workload, setup.requests, seed)]
     flights = sorted(simulate(build, schedule, fleet, seed), key=lambda flight: flight.arrived)
-    return summarize(flights[int(len(flights) * _WARM_UP) :])
+    return flights[int(len(flights) * _WARM_UP) :]
 
 
 def mean_ttft(setup: Setup, policy: str, rate: float, seeds: int) -> float:
@@ -54,13 +58,20 @@ def best_baseline(setup: Setup, rate: float, seeds: int) -> tuple[float, str]:
 
 
 def full_load(setup: Setup) -> float | None:
-    """The highest rate at which a baseline keeps its mean TTFT within 10 s, and ten times that of an idle fleet."""
+    """The highest rate at which a baseline keeps its mean TTFT within 10 s, and ten times that of an idle fleet.
+
+    A generated workload's last fifth must keep within that too, or a short run would hide a growing queue.
+    """
     idle = measure(setup, _STRONGEST[0], _IDLE_RATE, 0).ttft_mean
     limit = min(_SATURATED_SECONDS, _SATURATED_OVER_IDLE * idle)
 
     @cache
     def is_within(policy: str, rung: float) -> bool:
-        return rung < _MAX_RUNGS and measure(setup, policy, _IDLE_RATE * _RATE_STEP ** (2 * rung), 0).ttft_mean <= limit
+        if rung >= _MAX_RUNGS:
+            return False
+        flights = _flights(setup, policy, _IDLE_RATE * _RATE_STEP ** (2 * rung), 0)
+        parts = [flights, flights[-len(flights) // 5 :]] if setup.workload.name in GENERATED else [flights]
+        return all(summarize(part).ttft_mean <= limit for part in parts)
 
     low = 0
     for policy in _STRONGEST:

@@ -17,12 +17,12 @@ _TERMS = {
     "attention": "attention",
     "overflow": "overflow",
     "stall": "recompute_penalty",
-    "decode": "decode",
     "drawn": "spread_penalty",
     "adapter": "adapter",
     "repeat": "second_prefill",
     "crowding": "load_factor",
 }
+_RETIRED_TERMS = {"decode": 0.0}  # Programs may still read these.
 
 
 class Explainer:
@@ -59,6 +59,7 @@ class Explainer:
             for position, slot in enumerate(costs.slots.tolist()):
                 rows[slot]["cost"] = float(costs.total[position])
                 rows[slot]["terms"] = {name: float(getattr(costs, field)[position]) for name, field in _TERMS.items()}
+                rows[slot]["terms"] |= _RETIRED_TERMS
         prompt = request.prompt
         listed = {name for endpoint in self._pool for name in endpoint.info.names}
         return {

@@ -127,6 +127,10 @@ class Capacity:
             max_running=self._max_running,
         )
 
+    def unseen_progress(self) -> Floats:
+        """Events come only when a step ends. An engine that is silent for longer than a step may be stuck."""
+        return np.minimum(self._tracker.unseen_progress(), _STEP_TOKENS)
+
     def _drop_corrections(self, slot: int) -> None:
         self._bypass_requests[slot] = 0
         self._bypass_tokens[slot] = 0

@@ -33,6 +33,7 @@ _ESTIMATE_SECONDS_PER_ENDPOINT = 0.0001
 _SHORTEST_PREFILL_SECONDS = 1.0  # A prefiller that has the whole prompt cached still has to send it to the decoder.
 _SECONDS_PER_OUTPUT_TOKEN = 0.02
 _MAX_PROMPTS = 16  # Prompts are compared in pairs, so the rest of a larger batch is tracked by its length alone.
+_QUEUED = 2  # This is the row of `totals` that has the queued tokens.
 _MEASURABLE_TOKENS = 512  # Below this, time to first token says more about overheads than about the prefill rate.
 
 
@@ -64,6 +65,7 @@ class LoadTracker:
         self._estimated: set[EndpointLoad] = set()
         self._next_estimate = clock()
         self._totals = np.zeros((4, 0))
+        self._pace = np.zeros((2, 0))  # When each endpoint's queue last moved, and its prefill rate.
         self._pending = PendingPrefixes(index)
         self._ended: deque[tuple[float, InFlightPrompt, Outcome]] = deque()  # Each waits for events until its time.
         self._prefill_only: dict[InFlightPrompt, InFlightRequest] = {}
@@ -77,7 +79,9 @@ class LoadTracker:
         return self._loads[endpoint]
 
     def add(self, endpoint: Endpoint) -> None:
-        self._totals = np.pad(self._totals, ((0, 0), (0, max(endpoint.slot + 1 - self._totals.shape[1], 0))))
+        growth = ((0, 0), (0, max(endpoint.slot + 1 - self._totals.shape[1], 0)))
+        self._totals = np.pad(self._totals, growth)
+        self._pace = np.pad(self._pace, growth)
         self._loads[endpoint] = EndpointLoad(endpoint, self._clock())
         self._update_totals(self._loads[endpoint])
 
@@ -95,6 +99,10 @@ class LoadTracker:
                 load.estimate_progress(now)
                 self._update_totals(load)
         return self._totals
+
+    def unseen_progress(self) -> Floats:
+        """For each slot, the tokens that the engine has probably prefilled since we last saw its queue move."""
+        return np.multiply(self._clock() - self._pace[0], self._pace[1])
 
     def add_pending_overlap(self, keys: RequestKeys, overlap: Overlap) -> None:
         """Raise `expected` to what the prompts in flight will have put in each endpoint's cache."""
@@ -186,6 +194,8 @@ class LoadTracker:
         load = self._loads[endpoint]
         load.coverage.blocks_stored(self._clock())
         if load.unconfirmed:
+            queued_before = self._totals.item(_QUEUED, endpoint.slot)
+            seconds = self._clock() - self._pace.item(0, endpoint.slot)
             for prompt in load.confirm(set(stored.tolist()), block_size, self._index[endpoint].layout.is_plain):
                 self._stop_waiting(load, prompt)
                 if request := self._prefill_only.get(prompt):
@@ -193,6 +203,9 @@ class LoadTracker:
             for prompt in load.unconfirmed:
                 self._pending.update(prompt)
             self._update_totals(load)
+            # Many gateways show us no first token, so events teach the rate too.
+            if (computed := queued_before - self._totals.item(_QUEUED, endpoint.slot)) >= _MEASURABLE_TOKENS:
+                load.prefill_rate = 1 / (0.8 / load.prefill_rate + 0.2 * seconds / computed)
 
     def first_token(self, request: InFlightRequest) -> None:
         """The request's prefill is over, and its time tells us the endpoint's prefill rate."""
@@ -284,7 +297,12 @@ class LoadTracker:
         self._pending.remove(prompt)
 
     def _update_totals(self, load: EndpointLoad) -> None:
-        self._totals[:, load.endpoint.slot] = (load.requests, load.tokens, *load.remaining_prefill())
+        slot = load.endpoint.slot
+        queued, attention_pairs = load.remaining_prefill()
+        if not 0 < self._totals.item(_QUEUED, slot) <= queued:
+            self._pace[0, slot] = self._clock()
+            self._pace[1, slot] = load.prefill_rate
+        self._totals[:, slot] = (load.requests, load.tokens, queued, attention_pairs)
         self.revision += 1
         if load.needs_estimate:
             self._estimated.add(load)

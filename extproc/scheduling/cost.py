@@ -1,6 +1,6 @@
 """Scores each candidate endpoint with one cost, in tokens, and chooses the cheapest.
 
-    (queued + uncached + attention + overflow + recompute_penalty + decode + spread_penalty + adapter + second_prefill)
+    (queued + uncached + attention + overflow + recompute_penalty + spread_penalty + adapter + second_prefill)
         * load_factor
 
 The first four terms estimate the wait for the first token. The others estimate what the request does to other
@@ -9,7 +9,7 @@ A new term also needs a field in `Costs` and a name in `diagnostics/explain.py`.
 """
 
 import random
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 import numpy as np
 
@@ -22,7 +22,10 @@ from extproc.types import Endpoint, Floats, Overlap, RequestKeys, Slots
 _DOUBLING_CONTEXT = 32_768  # At this position attention doubles a token's cost. Dense models range from 30k to 55k.
 _USABLE_CACHE = 0.9  # Running requests that hold more than this share evict the prefixes of later ones.
 _OVERFLOW_PER_REQUEST = 0.1
-_DECODE_STEPS = 256  # This is fixed, because an estimate for each endpoint is noisy and would move prefixes needlessly.
+_LEAST_QUEUE_SHARE = 0.05  # A queue never counts as empty until the engine has shown that it is.
+_RECOMPUTE_WHEN_FULL = 30  # In a full cache, an avoidable token counts this many times more.
+_RECENT_PICKS = 32
+_POPULAR_PICKS = 4  # A prefix with fewer of the recent picks than this is not popular.
 _SPREAD_SHARE = 1 / 32
 _BRANCHING_SHARE = 0.5
 _MAX_PREFIXES = 4096
@@ -69,6 +72,7 @@ class Scorer:
         self._rng = rng
         self._picks = 0
         self._last_picked = np.zeros(0)  # For each slot, the value of `_picks` when it was last picked.
+        self._recent_prefixes: deque[int | None] = deque(maxlen=_RECENT_PICKS - 1)
         # For each prefix, the uncached tokens of the requests that followed it since it last spread.
         self._attracted: OrderedDict[int | None, float] = OrderedDict()
 
@@ -89,6 +93,7 @@ class Scorer:
         costs = choice.costs
         self._picks += 1
         self._last_picked[choice.endpoint.slot] = self._picks
+        self._recent_prefixes.append(costs.prefix)
         attracted = self._attracted.pop(costs.prefix, 0.0)
         uncached = choice.uncached
         # The count goes on only while the request follows the prefix and some candidate still lacks that prefix.
@@ -103,33 +108,36 @@ class Scorer:
         requests = load.requests[slots]
 
         # The request waits for the prompts ahead of it, and then for the part of its own that is not cached.
-        queued = load.queued[slots]
+        seen = load.queued[slots]
+        queued = np.maximum(seen - self._capacity.unseen_progress()[slots], seen * _LEAST_QUEUE_SHARE)
         expected = overlap.expected[0] if len(overlap.expected) == 1 else overlap.expected.sum(axis=0)
         uncached = np.maximum(length - expected[slots], 1)
 
         # A token deep in a long prompt takes longer, because it attends to every token before it.
         own_attention = uncached * (length - uncached / 2) / _DOUBLING_CONTEXT
-        attention = own_attention + load.attention_pairs[slots] / _DOUBLING_CONTEXT
+        attention = own_attention + load.attention_pairs[slots] * queued / (seen * _DOUBLING_CONTEXT + 1)
 
         # A request that does not fit in the cache waits for others to end, and it blocks those that arrive behind it.
-        room = (load.capacity * _USABLE_CACHE - load.memory - load.output)[slots]
+        capacity = load.capacity[slots]
+        memory = (load.memory + load.output)[slots]
+        room = capacity * _USABLE_CACHE - memory
         overflow = np.maximum(uncached - room, 0) * (1 + requests * _OVERFLOW_PER_REQUEST)
 
-        # Prefill that the best-cached endpoint would avoid delays every request that runs here. On an idle endpoint it
-        # delays nobody, so a hot prefix can spread.
+        # Prefill that the best-cached endpoint would avoid delays later requests too, and its blocks evict other
+        # prefixes. That matters more the fuller the cache is. With no size to judge by, the requests stand for that.
+        # A popular prefix is worth a copy, or one endpoint would take all of its requests.
         work = uncached + own_attention
         avoidable = work - _least(work)
-        recompute_penalty = avoidable * requests
-
-        # Decoding for other requests lasts longer than any queue. Counting it sends a new conversation to an endpoint
-        # with few requests, and not to one whose queue happens to be empty.
-        decode = requests * _DECODE_STEPS
+        prefix = self._longest_prefix(request.keys, overlap, slots)
+        fullness = _RECOMPUTE_WHEN_FULL * np.square(memory / capacity)
+        if _most(capacity) == np.inf:
+            fullness = np.where(capacity < np.inf, fullness, requests)
+        recompute_penalty = avoidable * (0 if self._should_spread(prefix, avoidable) else 1 + fullness)
 
         # In an idle pool, every conversation would go to the first endpoint that cached the system prompt. So each
         # request that reuses a prefix adds a share of its uncached tokens to a penalty on the endpoints that hold it.
         # Once that exceeds the cost of recomputing the prefix, another endpoint takes a request and the penalty resets.
         # A conversation's own prefix is reused only by its next turn, so this never moves a conversation.
-        prefix = self._longest_prefix(request.keys, overlap, slots)
         spread_penalty = np.zeros(len(slots))
         if attracted := self._attracted.get(prefix):
             is_idle_holder = avoidable + requests == 0
@@ -149,8 +157,9 @@ class Scorer:
         # Every step of an engine slows down with the number of its requests and with the tokens that they hold.
         load_factor = np.sqrt((requests + 1) * (load.tokens[slots] + length))
 
-        tokens = queued + uncached + attention + overflow + recompute_penalty + decode + spread_penalty + adapter
-        tokens += second_prefill
+        tokens = (
+            queued + uncached + attention + overflow + recompute_penalty + spread_penalty + adapter + second_prefill
+        )
         return Costs(
             slots=slots,
             prefix=prefix,
@@ -159,13 +168,17 @@ class Scorer:
             attention=attention,
             overflow=overflow,
             recompute_penalty=recompute_penalty,
-            decode=decode,
             spread_penalty=spread_penalty,
             adapter=adapter,
             second_prefill=second_prefill,
             load_factor=load_factor,
             total=tokens * load_factor,
         )
+
+    def _should_spread(self, prefix: int | None, avoidable: Floats) -> bool:
+        """Whether the prefix has a larger share of the recent requests than of the candidates."""
+        picks = self._recent_prefixes.count(prefix) + 1 if prefix else 0
+        return picks >= _POPULAR_PICKS and picks * len(avoidable) > _RECENT_PICKS * np.count_nonzero(avoidable == 0)
 
     def _longest_prefix(self, keys: RequestKeys, overlap: Overlap, slots: Slots) -> int | None:
         """The key of the last block of the first prompt that any candidate holds. It identifies that whole prefix."""

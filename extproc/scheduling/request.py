@@ -52,7 +52,6 @@ class Costs:
     attention: Floats
     overflow: Floats
     recompute_penalty: Floats
-    decode: Floats
     spread_penalty: Floats
     adapter: Floats
     second_prefill: Floats

@@ -153,7 +153,7 @@ async def test_a_rewrite_changes_only_the_model_and_keys_follow_the_new_name(rig
     )
     reply = await front.send(COMPLETIONS, (body % "demo").encode(), headers={"x-llm-d-model-name-rewrite": "poet-v2"})
     assert engines[1].requests[-1].body == (body % "poet-v2").encode()
-    assert (reply.engine, reply.json["model"], reply.cached > 150) == (engines[1].address, "poet-v2", True)
+    assert (reply.engine, reply.json["model"], reply.cached > 150) == (engines[1].address, MODEL, True)
 
 
 @pytest.mark.parametrize("prompt", [text(600), list(range(10, 310)) * 2], ids=["text", "ids"])

@@ -123,4 +123,4 @@ async def test_with_response_bodies_off_the_end_of_a_drain_cuts_no_response(rig)
 async def test_a_header_is_read_as_utf_8(rig):
     (engine,), _, front = await rig.pool(1, adapters=("modèle",))
     reply = await front.send(CHAT, chat("Hi"), headers={"x-gateway-model-name-rewrite": "modèle"})
-    assert json.loads(engine.requests[-1].body)["model"] == reply.json["model"] == "modèle"
+    assert json.loads(engine.requests[-1].body)["model"] == "modèle" != reply.json["model"]

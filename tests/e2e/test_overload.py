@@ -82,15 +82,15 @@ async def test_a_slow_upload_is_not_counted_as_waiting(rig):
     assert await picker.metric('kvpick_requests_total{token_source="local"}') == 1
 
 
-async def test_time_in_flow_control_is_not_counted_as_waiting(rig):
+async def test_time_in_flow_control_is_not_counted_as_waiting(rig, tmp_path):
     (engine,) = await rig.engines(1)
-    picker = await rig.picker([], hold_for_endpoints=True, endpoint=(f"{engine.address},events=1",))
-    specs = [each.spec for each in picker.served.parts.pool]
-    picker.served.parts.pool.update([])
+    listed = tmp_path / "endpoints"
+    listed.write_text("# There is none yet.")
+    picker = await rig.picker([], hold_for_endpoints=True, endpoints_file=listed)
     sending = asyncio.create_task((await rig.front(picker)).send(CHAT, chat(text(20))))
     await until(lambda: picker.metric("kvpick_held_requests"))
     await asyncio.sleep(1.1)  # This is the time that it is held.
-    picker.served.parts.pool.update(specs)
+    listed.write_text(f"{engine.address},events=1")
     assert (await sending).status == 200
     await counted(picker, 'kvpick_pick_wait_seconds_bucket{le="1.0"}', 1)
 
