@@ -32,6 +32,7 @@ from extproc.types import Endpoint
 # A peer may itself be a few batches behind when we first ask for its snapshot, so we ask more than once.
 _SNAPSHOT_ATTEMPTS = 3
 _SNAPSHOT_BACKOFF_SECONDS = 0.1
+_HANDOVER_SECONDS = 0.05  # Live messages that have gathered get this long to reach us.
 
 # This asks the engine for its batches from a number on. It gives them, and whether the engine finished its answer.
 Replay = Callable[[int], Awaitable[tuple[list[tuple[int, Batch]], bool]]]
@@ -54,7 +55,10 @@ class SnapshotSource(Protocol):
 
 
 class Recovery:
-    """Feeds one endpoint's sequencer from replays and snapshots. `apply` applies what the sequencer can release."""
+    """Feeds one endpoint's sequencer from replays and snapshots.
+
+    `apply` applies what the sequencer can release. `read_live` feeds it from the live stream, and says if any had come.
+    """
 
     def __init__(
         self,
@@ -62,6 +66,7 @@ class Recovery:
         sequencer: Sequencer,
         replay: Replay,
         apply: Callable[[], Awaitable[None]],
+        read_live: Callable[[], Awaitable[bool]],
         snapshots: SnapshotSource,
         pool: Sized,
     ) -> None:
@@ -69,11 +74,16 @@ class Recovery:
         self._sequencer = sequencer
         self._replay = replay
         self._apply = apply
+        self._read_live = read_live
         self._snapshots = snapshots
         self._pool = pool
 
     async def fill_gap(self) -> Literal["replayed", "snapshot", "lost"]:
         await self.catch_up()
+        if self._sequencer.gap_may_come_live:
+            await asyncio.sleep(event_seconds(len(self._pool)) + _HANDOVER_SECONDS)
+            while self._sequencer.gap_may_come_live and await self._read_live():
+                await self._apply()
         if not self._sequencer.gap:
             return "replayed"
         for attempt in range(_SNAPSHOT_ATTEMPTS):

@@ -49,6 +49,11 @@ class Sequencer:
             return None
         return range(self._next, min(self._waiting, default=self._last_live + 1)) or None
 
+    @property
+    def gap_may_come_live(self) -> bool:
+        """Whether a replay has run ahead of the live stream, which has not yet passed the gap."""
+        return bool(self.gap) and self._last_live < self._next
+
     def add_live(self, sequence: int, batch: Batch) -> None:
         # A replay may have run ahead of the live stream, so a number that we have seen is not proof of a restart. It
         # is if the live stream itself went backwards, or if the batch is newer than the one that had its number.

@@ -57,7 +57,9 @@ class Subscriber:
             self.sequencer.started = progress.position.started
         else:
             self.sequencer.restart()  # Our predecessor died in the middle of a batch, so the index is built again.
-        self._recovery = Recovery(endpoint, self.sequencer, self._replay, self.apply, sink, budget.pool)
+        self._recovery = Recovery(
+            endpoint, self.sequencer, self._replay, self.apply, self._read_live, sink, budget.pool
+        )
         self._reported = progress
         self._status = progress.status
         self._loaded = progress.loaded
@@ -165,7 +167,7 @@ class Subscriber:
                 self._connections_checked = subscription.connections
                 await read_start_time()
                 await self._recovery.catch_up()
-            await self._read_live(subscription)
+            await self._read_live()
             if self._restarts_checked != self.sequencer.restarts:
                 self._restarts_checked = self.sequencer.restarts
                 if self.sequencer.started is None:
@@ -184,11 +186,17 @@ class Subscriber:
                     self._status = replace(self._status, lost_at=self._clock())
             self._report_progress(always=True)
 
-    async def _read_live(self, subscription: sockets.Subscription) -> None:
+    async def _read_live(
+        self,
+    ) -> bool:
+        """Returns whether any message had come."""
+        if not (subscription := self._subscription):
+            return False
         if subscription.malformed:
             self._count_undecodable(subscription.malformed)
             subscription.malformed = 0
         messages = subscription.take(_STEP_BYTES)
+        has_messages = bool(messages)
         oldest_stamp = None
         if joined := self._decode_together(messages):
             self.sequencer.add_joined(messages[-1][0], joined)
@@ -207,6 +215,7 @@ class Subscriber:
             oldest_stamp = oldest_stamp or batch.stamp
         if oldest_stamp and (lag := time.time() - oldest_stamp) >= 0:
             self._metrics.event_lag.observe(lag)
+        return has_messages
 
     def _decode_together(self, messages: list[sockets.Message]) -> Batch | None:
         """Usually the messages are simply the next ones, and decoding them as one batch saves most of the work."""

@@ -12,7 +12,7 @@ from tests.support import until
 from tests.support.fleets import hashes_of, ids, removed, stored
 from tests.support.gateways import by_metadata, with_metadata_in_response
 from tests.support.redis import start_redis
-from tests.support.rig import CHAT, COMPLETIONS, DUPLEX, chat, completion, spec, text
+from tests.support.rig import CHAT, COMPLETIONS, DUPLEX, MODEL, chat, completion, spec, text
 from tests.support.scripted import ScriptedEngine
 
 

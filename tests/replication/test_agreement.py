@@ -60,10 +60,7 @@ class World:
             async def equal(replica=replica):
                 (state,) = (await replica.endpoints()).values()
                 held = [(await replica.holds(COMPLETIONS, {"prompt": p}))[self.engine.address] for p in self.prompts]
-                if (state["sequence"], state["blocks"], held) != expected:
-                    print("expected", expected, "and found", held, state)
-                    return False
-                return True
+                return (state["sequence"], state["blocks"], held) == expected
 
             await until(equal)
 

@@ -27,8 +27,10 @@ async def test_an_upload_is_one_request_and_no_prompt_tokens():
     bench = Bench(1, settings=OBJECTIVES)
     prompt = ids(1601)
     bench.feed(0, stored(prompt))
-    (await bench.pick(prompt)).finish(Outcome.DONE)
-    await bench.send(Request("/v1/audio/transcriptions", bytes(10 * 2**20)))
+    hit = await bench.pick(prompt)
+    hit.responded(200, None)
+    hit.finish(Outcome.DONE)
+    (await bench.send(Request("/v1/audio/transcriptions", bytes(10 * 2**20)))).responded(200, None)
     assert (bench.load(0), bench.saturation.mean()) == ([1, 0, 0], 0)
     assert bench.metrics.hit_rate.value > 0.99
     await bench.pick(ids(100), headers=SHEDDABLE)

@@ -35,14 +35,14 @@ async def test_the_cost_is_the_formula_in_the_manual():
         return (end**2 - start**2) / 2 / 32_768
 
     idle = dict.fromkeys(("queued", "overflow", "stall", "decode", "adapter", "repeat"), 0)
-    idle |= {"uncached": 360, "attention": attention(640, 1000), "drawn": 320 / 32, "crowding": 1000**0.5}
+    idle |= {"uncached": 360, "attention": attention(640, 1000), "drawn": 320 / 16, "crowding": 1000**0.5}
     busy = {
         "queued": 320,
         "uncached": 1000,
         "attention": attention(0, 320) + attention(0, 1000),
         "overflow": (320 + 1000 + 2 * 256 - 0.9 * 1600) * (1 + 1 / 10),
-        "stall": 640 + attention(0, 640),
-        "decode": 256,
+        "stall": (640 + attention(0, 640)) * (1 + 30 * ((320 + 2 * 256) / 1600) ** 2),
+        "decode": 0,
         "drawn": 0,
         "adapter": 1024,
         "repeat": 0,
@@ -73,6 +73,25 @@ async def test_tokens_queued_deep_in_a_long_prompt_weigh_more():
         await bench.pick(more, on=number)
         (await bench.pick(context, on=number)).first_token()
     assert (await bench.choose(request(ids(100)))).endpoint is bench.endpoints[1]
+
+
+async def test_a_short_prefix_is_kept_on_a_busy_endpoint_beside_an_idle_one():
+    bench, history = Bench(2), ids(400)
+    for endpoint in bench.endpoints:
+        bench.caches.set_size(endpoint, 32, 128)
+    bench.feed(0, stored(history, size=32))
+    (await bench.pick(ids(475), on=0)).first_token()
+    assert (await bench.choose(request(history + ids(75)))).endpoint is bench.endpoints[0]
+
+
+async def test_a_queue_shrinks_with_time_between_events_but_by_at_most_one_step():
+    bench = Bench(1)
+    await bench.pick(ids(20_000))
+    queued = []
+    for seconds in (0, 0.1, 60):
+        bench.clock.now += seconds
+        queued.append((await bench.choose(request(ids(10)))).costs.queued[0])
+    assert queued == pytest.approx([20_000, 19_000, 20_000 - 8192])
 
 
 async def test_ties_are_shared_evenly_at_concurrency_one():
