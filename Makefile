@@ -39,6 +39,7 @@ bench: bench-setup
 	$(BIN)/python -m benchmarks.large_pool
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.sharing
+	$(BIN)/python -m benchmarks.pools
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.fleet $(addprefix --trace ,$(TRACES))
 
