@@ -23,7 +23,12 @@ class Workload:
 def trace(path: Path) -> Workload:
     """Raises TraceError."""
     read = build_trace(str(path), read_rows(path, BodyReader(None).read))
-    return Workload(path.name.partition(".")[0], read.block_size, lambda rng, requests: read.schedule(rng, 1, requests))
+
+    def schedule(rng: random.Random, requests: int) -> Schedule:
+        """Each arrival moves by up to the mean gap, or all seeds would play the same arrivals."""
+        return [(when + rng.random(), call) for when, call in read.schedule(rng, 1, requests)]
+
+    return Workload(path.name.partition(".")[0], read.block_size, schedule)
 
 
 def _prefixes(groups: int, output: int) -> Callable[[random.Random, int], Schedule]:
