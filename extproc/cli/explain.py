@@ -180,5 +180,5 @@ def _cost_table(rows: list[dict[str, Any]]) -> "Table":
 
 
 def _formula(terms: dict[str, float]) -> str:
-    summands = [f"{name}={value:,.0f}" for name, value in terms.items() if name not in ("crowding", "decode")]
+    summands = [f"{name}={value:,.0f}" for name, value in terms.items() if name != "crowding"]
     return f"({' + '.join(summands)}) * crowding={terms['crowding']:,.0f}"

@@ -10,19 +10,20 @@ from extproc.scheduling.filters import RuledOut
 from extproc.scheduling.pool import Pool
 from extproc.types import Request
 
-# This maps each term's public name to its field in `Costs`.
+# This maps each term's public name to its field in `Costs`. A term with none is gone, and stays for the programs
+# that read it.
 _TERMS = {
     "queued": "queued",
     "uncached": "uncached",
     "attention": "attention",
     "overflow": "overflow",
     "stall": "recompute_penalty",
+    "decode": None,
     "drawn": "spread_penalty",
     "adapter": "adapter",
     "repeat": "second_prefill",
     "crowding": "load_factor",
 }
-_RETIRED_TERMS = {"decode": 0.0}  # Programs may still read these.
 
 
 class Explainer:
@@ -58,8 +59,9 @@ class Explainer:
             costs = choice.costs
             for position, slot in enumerate(costs.slots.tolist()):
                 rows[slot]["cost"] = float(costs.total[position])
-                rows[slot]["terms"] = {name: float(getattr(costs, field)[position]) for name, field in _TERMS.items()}
-                rows[slot]["terms"] |= _RETIRED_TERMS
+                rows[slot]["terms"] = {
+                    name: float(getattr(costs, field)[position]) if field else 0.0 for name, field in _TERMS.items()
+                }
         prompt = request.prompt
         listed = {name for endpoint in self._pool for name in endpoint.info.names}
         return {

@@ -102,7 +102,8 @@ class LoadTracker:
 
     def unseen_progress(self) -> Floats:
         """For each slot, the tokens that the engine has probably prefilled since we last saw its queue move."""
-        return np.multiply(self._clock() - self._pace[0], self._pace[1])
+        tokens: Floats = (self._clock() - self._pace[0]) * self._pace[1]
+        return tokens
 
     def add_pending_overlap(self, keys: RequestKeys, overlap: Overlap) -> None:
         """Raise `expected` to what the prompts in flight will have put in each endpoint's cache."""
@@ -204,7 +205,8 @@ class LoadTracker:
                 self._pending.update(prompt)
             self._update_totals(load)
             # Many gateways show us no first token, so events teach the rate too.
-            if (computed := queued_before - self._totals.item(_QUEUED, endpoint.slot)) >= _MEASURABLE_TOKENS:
+            computed = queued_before - self._totals.item(_QUEUED, endpoint.slot)
+            if computed >= _MEASURABLE_TOKENS and seconds > 0:
                 load.prefill_rate = 1 / (0.8 / load.prefill_rate + 0.2 * seconds / computed)
 
     def first_token(self, request: InFlightRequest) -> None:

@@ -181,7 +181,9 @@ class Scorer:
     def _should_spread(self, prefix: int | None, avoidable: Floats) -> bool:
         """Whether the prefix has a larger share of the recent requests than of the candidates."""
         picks = self._recent_prefixes.count(prefix) + 1 if prefix else 0
-        return picks >= _POPULAR_PICKS and picks * len(avoidable) > _RECENT_PICKS * np.count_nonzero(avoidable == 0)
+        if picks < _POPULAR_PICKS:
+            return False
+        return picks * len(avoidable) > _RECENT_PICKS * int(np.count_nonzero(avoidable == 0))
 
     def _longest_prefix(self, keys: RequestKeys, overlap: Overlap, slots: Slots) -> int | None:
         """The key of the last block of the first prompt that any candidate holds. It identifies that whole prefix."""

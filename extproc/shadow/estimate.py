@@ -7,10 +7,12 @@ Two things speak for a hit, and the longer counts:
 - An engine has the blocks. This covers generated tokens, and prompts that were not mirrored to this replica.
 
 The engine may announce a request's own blocks before its copy comes. So the second leaves out every block that was
-stored lately. If an earlier request stored it, the first has it.
+stored lately. If an earlier request stored it, the first has it. The exception is an answer that this prompt repeats:
+blocks that continue an earlier prompt from its end, and stop short of this one's end.
 """
 
 import numpy as np
+from cachetools import TTLCache
 
 from extproc.index.prefix_index import Index
 from extproc.load.capacity import Capacity
@@ -20,6 +22,7 @@ from extproc.telemetry.metrics import Metrics
 from extproc.types import BlockKeys, Clock, Endpoint, EndpointSpec, RequestKeys, Words
 
 _LATELY_SECONDS = 10.0  # A block counts as stored lately for one to two of these periods.
+_MAX_PROMPTS = 100_000
 _UNKNOWN_CACHE_TOKENS = 500_000
 
 
@@ -38,6 +41,7 @@ class ShadowEstimate:
         pooled.add(self._whole_pool)
         self._stored_lately: set[int] = set()
         self._stored_before_that: set[int] = set()
+        self._prompt_ends: TTLCache[int, bool] = TTLCache(_MAX_PROMPTS, 2 * _LATELY_SECONDS, clock)
         self._period_ends = clock() + _LATELY_SECONDS
         self._observed_at_start = (0.0, 0.0)
         self.totals = Totals()
@@ -61,8 +65,11 @@ class ShadowEstimate:
         would_have = self._pooled.overlap(keys).expected[:, 0].tolist()
         has = self._index.overlap(keys).cached.max(axis=1, initial=0).tolist()
         for prompt, pooled_tokens, real_tokens in zip(prompts, would_have, has, strict=True):
-            older = min(real_tokens, self._tokens_before_recent_blocks(prompt)) if real_tokens > pooled_tokens else 0
-            self.totals.available_tokens += int(max(pooled_tokens, older)) * keys.reads_cache
+            if real_tokens > pooled_tokens and not self._repeats_an_answer(prompt, pooled_tokens, real_tokens):
+                real_tokens = min(real_tokens, self._tokens_before_recent_blocks(prompt))
+            if len(prompt.keys):
+                self._prompt_ends[prompt.keys[-1]] = True
+            self.totals.available_tokens += int(max(pooled_tokens, real_tokens)) * keys.reads_cache
             self.totals.prompt_tokens += prompt.tokens
         self.totals.requests += 1
         self._pooled[self._whole_pool].remember([prompt.array() for prompt in prompts])
@@ -76,6 +83,11 @@ class ShadowEstimate:
             self._stored_lately = set()
         self._follow_cache_size()
         self._pooled.maintain()
+
+    def _repeats_an_answer(self, prompt: BlockKeys, pooled_tokens: float, real_tokens: float) -> bool:
+        known = int(pooled_tokens) // prompt.block_size
+        is_whole = real_tokens >= prompt.reusable * prompt.block_size
+        return bool(known) and prompt.keys[known - 1] in self._prompt_ends and not is_whole
 
     def _tokens_before_recent_blocks(self, prompt: BlockKeys) -> int:
         is_recent = (key in self._stored_lately or key in self._stored_before_that for key in prompt.keys)

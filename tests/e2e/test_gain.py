@@ -92,6 +92,17 @@ async def test_a_requests_own_blocks_do_not_count_even_if_they_come_before_its_c
     assert (await report_of(picker, 3))["available_hit_rate"] == 320 / 483
 
 
+async def test_an_answer_that_the_next_turn_repeats_counts_at_once(rig):
+    (engine,) = await rig.engines(1)
+    picker, mirror = await shadowing(rig, [engine])
+    body = completion([7] * 160, max_tokens=65, return_token_ids=True)
+    await mirror.send(COMPLETIONS, body)
+    answer = (await rig.direct(engine).send(COMPLETIONS, body)).json["choices"][0]["token_ids"]
+    await picker.settled(engine)
+    await mirror.send(COMPLETIONS, completion([7] * 160 + answer + [8] * 75))
+    assert (await report_of(picker, 2))["available_hit_rate"] == (160 + 64) / (160 + 300)
+
+
 async def test_a_copy_that_cannot_be_counted_is_still_answered(rig):
     picker, mirror = await shadowing(rig, await rig.engines(1, max_model_len=100), max_body_bytes=5000)
     bodies = [None, b"{", chat("Hi", model="other"), chat(text(300)), chat("x" * 6000)]
