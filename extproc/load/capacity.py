@@ -22,7 +22,7 @@ import numpy as np
 from extproc.load.tracker import LoadTracker
 from extproc.types import Clock, Endpoint, Floats
 
-STEP_TOKENS = 8192  # An engine prefills about this much in one step. With more queued, a new prompt has to wait.
+_STEP_TOKENS = 8192  # An engine prefills about this much in one step. With more queued, a new prompt has to wait.
 _LONG_QUEUE = 5  # An engine with this many waiting requests counts as full.
 _STALE_PERIODS = 3
 _INITIAL_OUTPUT_TOKENS = 256.0
@@ -43,7 +43,7 @@ class PoolLoad:
 
     def pressure(self) -> Floats:
         """How close each endpoint is to its tightest limit. At 1 or more, it cannot begin another request."""
-        queues = np.maximum(self.queued / STEP_TOKENS, (self.requests - self.max_running) / _LONG_QUEUE)
+        queues = np.maximum(self.queued / _STEP_TOKENS, (self.requests - self.max_running) / _LONG_QUEUE)
         return np.maximum(queues, self.memory / self.capacity)
 
 
@@ -129,7 +129,7 @@ class Capacity:
 
     def unseen_progress(self) -> Floats:
         """Events come only when a step ends. An engine that is silent for longer than a step may be stuck."""
-        return np.minimum(self._tracker.unseen_progress(), STEP_TOKENS)
+        return np.minimum(self._tracker.unseen_progress(), _STEP_TOKENS)
 
     def _drop_corrections(self, slot: int) -> None:
         self._bypass_requests[slot] = 0

@@ -14,7 +14,7 @@ from collections import OrderedDict, deque
 import numpy as np
 
 from extproc.index.prefix_index import Index
-from extproc.load.capacity import STEP_TOKENS, Capacity
+from extproc.load.capacity import Capacity
 from extproc.scheduling.pool import Pool
 from extproc.scheduling.request import Choice, Costs, TokenizedRequest
 from extproc.types import Endpoint, Floats, Overlap, RequestKeys, Slots
@@ -24,6 +24,7 @@ _USABLE_CACHE = 0.95  # Running requests that hold more than this share evict th
 _OVERFLOW_PER_REQUEST = 0.1
 _LEAST_QUEUE_SHARE = 0.05  # A queue never counts as empty until the engine has shown that it is.
 _RECOMPUTE_WHEN_FULL = 20  # In a full cache, an avoidable token counts this many times more.
+_LONG_PREFILL = 16_384  # With this many avoidable tokens, each counts once more.
 _RECENT_PICKS = 32
 _POPULAR_PICKS = 4  # A prefix with fewer of the recent picks than this is not popular.
 _SPREAD_SHARE = 1 / 16
@@ -124,18 +125,18 @@ class Scorer:
         overflow = np.maximum(uncached - room, 0) * (1 + requests * _OVERFLOW_PER_REQUEST)
 
         # Prefill that the best-cached endpoint would avoid delays the requests that come meanwhile, and more of them
-        # come the more steps it takes. Its blocks also evict other prefixes, which matters more the fuller the cache
+        # come the longer it takes. Its blocks also evict other prefixes, which matters more the fuller the cache
         # is. With no size to judge that by, the number of requests stands for it.
         # A popular prefix is worth a copy, or one endpoint would take all of its requests.
         work = uncached + own_attention
-        least_work = _least(work)
-        avoidable = work - least_work
+        avoidable = work - _least(work)
         prefix = self._longest_prefix(request.keys, overlap, slots)
         fullness = _RECOMPUTE_WHEN_FULL * np.square(memory / capacity)
         if _most(capacity) == np.inf:
             fullness = np.where(capacity < np.inf, fullness, requests)
-        steps = (work + least_work) / (2 * STEP_TOKENS)
-        recompute_penalty = avoidable * (0 if self._should_spread(prefix, avoidable) else 1 + steps + fullness)
+        recompute_penalty = avoidable * (
+            0 if self._should_spread(prefix, avoidable) else 1 + avoidable / _LONG_PREFILL + fullness
+        )
 
         # In an idle pool, every conversation would go to the first endpoint that cached the system prompt. So each
         # request that reuses a prefix adds a share of its uncached tokens to a penalty on the endpoints that hold it.

@@ -140,7 +140,7 @@ async def test_the_front_door_reads_a_forms_model_and_does_not_guess_that_of_a_s
     port = free_port()
     engines, _ = await two_pools(rig, proxy_port=port, body_timeout=0.5)
     front = Client(rig.session, f"127.0.0.1:{port}")
-    form = aiohttp.FormData({"file": b"RIFF", "model": "tiny"}, default_to_multipart=True)
+    form = aiohttp.FormData({"file": "RIFF", "model": "tiny"}, default_to_multipart=True)
     assert (await front.send("/v1/audio/transcriptions", form)).engine in addresses(engines["second"])
 
     async def unfinished():

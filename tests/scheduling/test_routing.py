@@ -36,13 +36,13 @@ async def test_the_cost_is_the_formula_in_the_manual():
 
     idle = dict.fromkeys(("queued", "overflow", "stall", "decode", "adapter", "repeat"), 0)
     idle |= {"uncached": 360, "attention": attention(640, 1000), "drawn": 320 / 16, "crowding": 1000**0.5}
-    steps = (1000 + attention(0, 1000) + 360 + attention(640, 1000)) / 2 / 8192
+    avoidable = 640 + attention(0, 640)
     busy = {
         "queued": 320,
         "uncached": 1000,
         "attention": attention(0, 320) + attention(0, 1000),
         "overflow": (320 + 1000 + 2 * 256 - 0.95 * 1600) * (1 + 1 / 10),
-        "stall": (640 + attention(0, 640)) * (1 + steps + 20 * ((320 + 2 * 256) / 1600) ** 2),
+        "stall": avoidable * (1 + avoidable / 16_384 + 20 * ((320 + 2 * 256) / 1600) ** 2),
         "decode": 0,
         "drawn": 0,
         "adapter": 1024,
