@@ -27,6 +27,7 @@ _RECOMPUTE_WHEN_FULL = 20  # In a full cache, an avoidable token counts this man
 _LONG_PREFILL = 16_384  # With this many avoidable tokens, each counts once more.
 _RECENT_PICKS = 32
 _POPULAR_PICKS = 4  # A prefix with fewer of the recent picks than this is not popular.
+_UNUSED_ROUNDS = 8  # An endpoint is unused if the others have had this many picks each since its last one.
 _SPREAD_SHARE = 1 / 16
 _BRANCHING_SHARE = 0.5
 _MAX_PREFIXES = 4096
@@ -137,6 +138,10 @@ class Scorer:
         recompute_penalty = avoidable * (
             0 if self._should_spread(prefix, avoidable) else 1 + avoidable / _LONG_PREFILL + fullness
         )
+        # No request would be delayed on an idle endpoint that gets none. With the penalty, a new one could stay unused.
+        unused_since = self._picks - _UNUSED_ROUNDS * len(slots)
+        if _least(last_picked := self._last_picked[slots]) < unused_since:
+            recompute_penalty[(last_picked < unused_since) & (requests == 0)] = 0
 
         # In an idle pool, every conversation would go to the first endpoint that cached the system prompt. So each
         # request that reuses a prefix adds a share of its uncached tokens to a penalty on the endpoints that hold it.

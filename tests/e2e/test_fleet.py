@@ -85,7 +85,7 @@ async def test_traffic_that_bypasses_the_picker_is_seen_and_forgotten_when_it_en
 
 
 async def test_a_new_endpoint_warms_up_without_being_flooded(rig, tmp_path):
-    *old, new = await rig.engines(4, seconds_per_prefill_token=1e-4, seconds_per_output_token=0.01)
+    *old, new = await rig.engines(4, seconds_per_prefill_token=1e-4, seconds_per_output_token=0.05)
     path = tmp_path / "endpoints"
     path.write_text("\n".join(map(spec, old)))
     picker = await rig.picker(old, endpoint=(), endpoints_file=path)

@@ -85,6 +85,20 @@ async def test_a_short_prefix_is_kept_on_a_busy_endpoint_beside_an_idle_one():
     assert (await bench.choose(request(history + ids(75)))).endpoint is bench.endpoints[0]
 
 
+async def test_an_unused_endpoint_takes_a_prefix_from_a_busy_one():
+    """No prefix is popular, and the busy endpoint has too few requests to outweigh the recompute penalty."""
+    bench, openings = Bench(2), [ids(848) for _ in range(12)]
+    for endpoint in bench.endpoints:
+        bench.caches.set_size(endpoint, 16, 10_000)
+    for opening in openings:
+        bench.feed(0, stored(opening))
+    for opening in openings[:4]:
+        (await bench.pick(opening + ids(224), on=0)).first_token()
+    homes = [await serve(bench, opening + ids(224)) for opening in openings * 2]
+    assert homes[:12] == [0] * 12
+    assert 1 in homes[12:]
+
+
 async def test_a_queue_shrinks_with_time_between_events_but_by_at_most_one_step():
     bench = Bench(1)
     await bench.pick(ids(20_000))
