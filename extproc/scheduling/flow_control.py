@@ -8,10 +8,12 @@ served, and a request in it can no longer move. At the picker it can be ordered 
 whichever endpoint is cheapest when there is room.
 
 A queued request is routed by the same `Picker.schedule` as a new one. `dispatch` calls that for the requests at the
-front of the queue, and `schedule` calls `admits` in turn. Three rules apply only to queued requests:
+front of the queue, and `schedule` calls `admits` in turn. Four rules apply only to queued requests:
 
 - A request that waits for an endpoint *claims* it for the rest of the scan. Otherwise smaller requests behind it would
   take the room for ever. Requests for other endpoints still pass it.
+- A tenant that has got ahead of another in that way must leave some room on every endpoint. Otherwise it would take
+  the room at one replica that the other tenant waits for at a second replica.
 - Replicas have separate queues but share the load. So they dispatch in alternating time slices, or they would all fill
   the same free room before they heard of each other's reservations.
 - A request yields to a higher priority that is queued at another replica, until that replica has had its time slice.
@@ -46,6 +48,7 @@ _MAX_ATTEMPTS_PER_SCAN = 16
 _CHOICE_SECONDS = 1.0  # For this long after an attempt, we assume that a request still waits for the same endpoint.
 _OVERLAP_SECONDS = 0.25  # For this long, an index lookup is reused to decide that a request must go on waiting.
 _AMPLE_ROOM = 0.5  # Below this pressure there is room for everyone, so a request need not yield to queued ones.
+_FULL_WHEN_AHEAD = 0.9  # This is close to 1, so a tenant that waits for one endpoint cannot keep the others idle.
 
 # A replica dispatches in the first part of its time slice. In the rest, its reservations reach the other replicas.
 _SLICE_SECONDS = 0.022
@@ -228,7 +231,7 @@ class FlowControl:
 
         peers_top = self._peers.top_priority
         outranked = peers_top is not None and queued.request.priority < peers_top
-        max_pressure = _AMPLE_ROOM if outranked else 1
+        max_pressure = _AMPLE_ROOM if outranked else _FULL_WHEN_AHEAD if self.queue.is_ahead(queued) else 1
         if choice.endpoint in attempt.claimed or self._saturation.pressure(choice) >= max_pressure:
             attempt.claimed.add(choice.endpoint)
             return False

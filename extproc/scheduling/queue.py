@@ -111,6 +111,11 @@ class RequestQueue:
         if not tenants:
             del self._by_priority[request.priority]
 
+    def is_ahead(self, queued: QueuedRequest) -> bool:
+        """Whether its tenant has been served more than one such request beyond another tenant that is waiting."""
+        tenants = self._by_priority[queued.request.priority]
+        return tenants[queued.request.tenant].served - min(each.served for each in tenants.values()) > queued.charge
+
     def front(self, now: float, count: int) -> list[QueuedRequest]:
         """The first `count` requests, in the order in which they would be served."""
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pytest
 
 from benchmarks.fleet.workloads import GENERATED
 from extproc.replay.router import Fleet
@@ -20,11 +21,11 @@ REQUESTS = 1500
 WARM_UP = 750  # Until about then the engines still have memory to fill, and serve more than they can sustain.
 
 
-def overload(headers):
+def overload(headers, seed=0):
     """`headers` makes those of the request with a given number."""
-    schedule = WORKLOAD.schedule(random.Random(0), REQUESTS)
+    schedule = WORKLOAD.schedule(random.Random(seed), REQUESTS)
     schedule = [(when / RATE, replace(call, headers=headers(number))) for number, (when, call) in enumerate(schedule)]
-    return simulate(POLICY, schedule, Fleet(ENGINES, WORKLOAD.block_size), seed=0)
+    return simulate(POLICY, schedule, Fleet(ENGINES, WORKLOAD.block_size), seed)
 
 
 def p90_of_every_third(flights):
@@ -38,9 +39,10 @@ def test_a_high_priority_third_waits_under_a_quarter_as_long():
     assert p90_of_every_third(ranked) < p90_of_every_third(equal) / 4
 
 
-def test_a_flooding_tenant_leaves_another_its_fair_share():
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_flooding_tenant_leaves_another_its_fair_share(seed):
     """The modest tenant asks for a third of the traffic, which is half of the capacity: all of its share."""
-    flights = overload(lambda number: {"x-llm-d-inference-fairness-id": "flood" if number % 3 else "modest"})
+    flights = overload(lambda number: {"x-llm-d-inference-fairness-id": "flood" if number % 3 else "modest"}, seed)
     start, end = flights[WARM_UP].arrived, flights[-1].arrived
     served, modest = (sum(start <= each.first_token < end for each in some) for some in (flights, flights[::3]))
     assert served < 0.8 * len(flights[WARM_UP:]), "the fleet was not overloaded"
