@@ -2,6 +2,7 @@
 
 import json
 import random
+from xml.etree import ElementTree
 
 import pytest
 
@@ -105,3 +106,10 @@ def test_a_new_shared_prefix_does_not_pile_onto_one_engine():
         return sum(flight.first_token - flight.arrived for flight in flights) / len(flights)
 
     assert mean_wait("kvpick") < 1.25 * min(map(mean_wait, BASELINES))
+
+
+async def test_a_plot_names_its_policies_and_says_that_it_is_simulated(replay, tmp_path):
+    status, _ = await replay("--engines=1,2", "--policy=kvpick", "--policy=dynamo", f"--plot={tmp_path / 'runs.svg'}")
+    assert status == 0
+    texts = set(ElementTree.parse(tmp_path / "runs.svg").getroot().itertext())
+    assert {"Simulated", "kvpick", "dynamo"} <= texts
