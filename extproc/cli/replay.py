@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _MAX_ENGINES = 1024
 _PROGRESS_STEP = 100
+_ESTIMATED = {"cache_tokens": "--cache-tokens", "prefill_rate": "--prefill-rate", "step_seconds": "--step-time"}
 
 
 def _positive(text: str) -> float:
@@ -143,7 +144,8 @@ def _run(files: tuple[Path, ...], policies: list[str], flags: dict[str, Any], pr
         "simulated": True,
         "block_size": trace.block_size,
         "has_times": trace.has_times,
-        "engine": asdict(model) | {"estimated": estimated},
+        "longer_than_cache": sum(call.length + call.output > model.cache_tokens for call in trace.calls),
+        "engine": asdict(model) | {"estimated": estimated, "defaults": sorted(given.keys() - fields.keys())},
         "runs": [{"policy": name, "engines": size, **run(name, size)._asdict()} for size in sizes for name in policies],
     }
     if flags["objective"]:
@@ -166,8 +168,12 @@ def _show(report: dict[str, Any]) -> None:
         f"Each engine caches {engine['cache_tokens']:,} tokens, prefills {engine['prefill_rate']:,.0f} a second, and "
         f"takes {engine['step_seconds'] * 1000:.3g} ms a step."
     )
+    if engine["estimated"] and (missing := [name for field, name in _ESTIMATED.items() if field in engine["defaults"]]):
+        console.print(f"The engine's metrics do not give {' or '.join(missing)}, so the default is used.")
+    if count := report["longer_than_cache"]:
+        console.print(f"{count:,} requests exceed an engine's cache. Here each runs alone, but vLLM would refuse it.")
     if not report["has_times"]:
-        console.print("The trace has no times, so requests come at random: at --rate, or else one a second.")
+        console.print("The trace has no distinct times, so requests come at random: at --rate, or else one a second.")
     table = terminal.table("Policy", "Engines", "Requests/s", "Hit rate", "TTFT, s", "p90", "p99", "Refused")
     for run in sorted(report["runs"], key=lambda run: (run["engines"], run["ttft_mean"])):
         seconds = (f"{run[f'ttft_{name}']:.3f}" for name in ("mean", "p90", "p99"))

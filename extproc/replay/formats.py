@@ -1,15 +1,13 @@
-"""Reads trace files. docs/replay.md lists the formats."""
+"""Reads trace files. docs/gain.md lists the formats."""
 
 import contextlib
 import csv
 import gzip
 import io
 import json
-import math
 import re
 import zlib
-from collections.abc import Callable, Hashable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +15,7 @@ from typing import Annotated, Any
 import msgspec
 
 from extproc.replay.rows import Row, TraceError
+from extproc.replay.timestamps import Timestamps
 from extproc.types import TYPICAL_OUTPUT_TOKENS
 
 Json = dict[str, Any]
@@ -26,10 +25,9 @@ ReadBody = Callable[[Json, str | None], list[tuple[int, list[int]]]]
 BODY_BLOCK_SIZE = 16
 _BAILIAN_BLOCK_SIZE = 16
 _TESTER_BLOCK_SIZE = 64
-_UNIX_SECONDS = (1e9, 1e10)  # As milliseconds, these would be weeks after a trace's start.
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _BODY_FIELDS = ("messages", "prompt", "input")
-_SUFFIXES = (".json", ".jsonl", ".csv", ".gz")
+_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".log", ".gz"}
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 _BlockSize = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
@@ -74,7 +72,8 @@ def read_rows(path: Path, read_body: ReadBody) -> Iterator[Row]:
     """Read a file, or each trace file in a folder. Raises TraceError."""
     if path.is_dir():
         for each in sorted(path.iterdir()):
-            if each.suffix.lower() in _SUFFIXES and not each.name.startswith("."):
+            # A rotated file has its number after its usual suffix.
+            if _SUFFIXES.intersection(map(str.lower, each.suffixes)) and not each.name.startswith("."):
                 yield from read_rows(each, read_body)
         return
     try:
@@ -90,10 +89,10 @@ def read_rows(path: Path, read_body: ReadBody) -> Iterator[Row]:
 
 
 def _read_lines(name: str, lines: Iterator[tuple[str, str]], read_body: ReadBody) -> Iterator[Row]:
-    """The first line may be a title."""
+    """The first line may be a title, unless it looks like part of a JSON row."""
     first_place = None
     for place, line in lines:
-        if line.startswith(("{", "[")):
+        if line.startswith(("{", "[")) or ('":' in line and not line.startswith("#")):
             reader = _JsonReader(read_body)
             for value_place, value in _json_values(name, chain([(place, line)], lines)):
                 with _blamed_on(value_place):
@@ -114,7 +113,7 @@ def _read_lines(name: str, lines: Iterator[tuple[str, str]], read_body: ReadBody
 def _blamed_on(place: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, RecursionError, csv.Error) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError, csv.Error) as error:
         raise TraceError(f"{place}: {error}") from None
 
 
@@ -124,11 +123,13 @@ def _json_values(name: str, lines: Iterator[tuple[str, str]]) -> Iterator[tuple[
     try:
         value = msgspec.json.decode(first)
     except (ValueError, RecursionError) as error:
+        places, texts = zip((place, first), *lines, strict=True)
         try:
-            value = msgspec.json.decode("\n".join([first, *(line for _, line in lines)]))
+            value = json.loads("\n".join(texts))
         except (ValueError, RecursionError) as whole_error:
-            is_one_document = first in ("{", "[")
-            raise TraceError(f"{name}: {whole_error}" if is_one_document else f"{place}: {error}") from None
+            if first.endswith(("{", "[", ",")) and isinstance(whole_error, json.JSONDecodeError):
+                raise TraceError(f"{places[whole_error.lineno - 1]}: {whole_error.msg}") from None
+            raise TraceError(f"{place}: {error}") from None
     if isinstance(value, list):
         yield from ((f"{name}, entry {number}", each) for number, each in enumerate(value, 1))
     else:
@@ -145,7 +146,7 @@ class _JsonReader:
 
     def __init__(self, read_body: ReadBody) -> None:
         self._read_body = read_body
-        self._sessions: dict[Hashable, Hashable] = {}  # For each of Qwen-Bailian's chat ids, its session's first one.
+        self._timestamps = Timestamps()
 
     def rows(self, place: str, value: Any) -> Iterator[Row]:
         fields = _fields(value)
@@ -154,9 +155,11 @@ class _JsonReader:
         body = msgspec.json.decode(body) if isinstance(body, str) else body
         if isinstance(body, dict) and any(name in body for name in _BODY_FIELDS):
             yield from self._logged_request(place, fields, body)
+        elif "hash_ids" in fields:
+            yield self._mooncake_row(place, _convert(fields, _Mooncake))
         elif event is not fields or "dynamo." in str(fields.get("schema")):
             if event.get("request"):  # The capture also has events about tools.
-                yield _dynamo_row(place, _convert(event["request"], _Dynamo))
+                yield self._dynamo_row(place, _convert(event["request"], _Dynamo))
         elif "requests" in fields:
             yield from _tester_rows(place, fields, _TESTER_BLOCK_SIZE)
         else:
@@ -167,31 +170,41 @@ class _JsonReader:
         row = Row(place, None, given.input_length, given.output_length, given.hash_ids, given.block_size)
         row.pool = given.pool
         if given.chat_id is not None and given.parent_chat_id is not None:
-            row.seconds = _seconds(given.timestamp, unit=1)
+            row.seconds = self._timestamps.seconds(given.timestamp, unit=1)
             row.block_size = given.block_size or _BAILIAN_BLOCK_SIZE
-            row.session = self._sessions[given.chat_id] = self._sessions.get(given.parent_chat_id, given.chat_id)
+            row.session = given.chat_id
+            row.parent = given.parent_chat_id
         else:
-            row.seconds = _seconds(given.timestamp, unit=0.001)
+            row.seconds = self._timestamps.seconds(given.timestamp, unit=0.001)
             row.session = given.session_id
             row.delay = None if delay is None else delay / 1000
         return row
 
     def _logged_request(self, place: str, fields: Json, body: Json) -> Iterator[Row]:
         stamp = next((fields[name] for name in ("timestamp", "time", "created") if name in fields), None)
-        response = fields.get("response")
-        usage = _fields((response if isinstance(response, dict) else fields).get("usage") or {})
+        seconds = self._timestamps.seconds(stamp, unit=0.001)
+        usage = _usage(fields)
         limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-        output = usage.get("completion_tokens") or usage.get("output_tokens") or limit or TYPICAL_OUTPUT_TOKENS
+        # Most answers end long before a generous limit.
+        likely = min(_number(limit or TYPICAL_OUTPUT_TOKENS), TYPICAL_OUTPUT_TOKENS)
+        output = usage.get("completion_tokens") or usage.get("output_tokens") or likely
         path = fields.get("path") or fields.get("url")
         for length, ids in self._read_body(body, path if isinstance(path, str) else None):
-            yield Row(place, _seconds(stamp, unit=0.001), length, _number(output), ids, BODY_BLOCK_SIZE)
+            yield Row(place, seconds, length, _number(output), ids, BODY_BLOCK_SIZE)
+
+    def _dynamo_row(self, place: str, given: _Dynamo) -> Row:
+        replay = given.replay
+        seconds = self._timestamps.seconds(given.request_received_ms, unit=0.001)
+        output = given.output_tokens or 1
+        return Row(place, seconds, replay.input_length, output, replay.input_sequence_hashes, replay.trace_block_size)
 
 
-def _dynamo_row(place: str, given: _Dynamo) -> Row:
-    replay = given.replay
-    seconds = given.request_received_ms / 1000
-    output = given.output_tokens or 1
-    return Row(place, seconds, replay.input_length, output, replay.input_sequence_hashes, replay.trace_block_size)
+def _usage(fields: Json) -> Json:
+    """It is beside the request, in its response, or in the response's body as in the output of OpenAI's Batch API."""
+    for name in ("response", "body"):
+        if not fields.get("usage") and isinstance(fields.get(name), dict):
+            fields = _fields(fields[name])
+    return _fields(fields.get("usage") or {})
 
 
 def _tester_rows(place: str, session: Json, block_size: int) -> Iterator[Row]:
@@ -216,13 +229,14 @@ def _azure_rows(place: str, header: str, lines: Iterator[tuple[str, str]]) -> It
     names = [re.sub(r"[\s_\"]", "", name) for name in header.lower().split(separator)]
     if missing := [column for column in _AZURE_COLUMNS if column not in names]:
         raise TraceError(f"{place}: there is no column {missing[0]}; separate columns with commas, semicolons or tabs")
+    timestamps = Timestamps()
     for place, line in lines:
         with _blamed_on(place):
             cells = dict(zip(names, next(csv.reader([line], delimiter=separator, skipinitialspace=True)), strict=False))
             if not all(column in cells for column in _AZURE_COLUMNS):
                 raise ValueError("the row has too few columns")
             stamp, length, output = (cells[column].strip() for column in _AZURE_COLUMNS)
-            yield Row(place, _seconds(stamp, unit=1), _number(length), _number(output), None)
+            yield Row(place, timestamps.seconds(stamp, unit=1), _number(length), _number(output), None)
 
 
 def _fields(value: Any) -> Json:
@@ -240,20 +254,3 @@ def _number(value: Any) -> int:
         return int(msgspec.convert(value, _Tokens, strict=False))
     except msgspec.ValidationError:
         raise ValueError(f"{str(value)[:40]!r} is not a number of tokens") from None
-
-
-def _seconds(stamp: Any, unit: float) -> float | None:
-    """A number is in the format's `unit` of seconds, unless it can only be a Unix time in seconds."""
-    if stamp is None:
-        return None
-    try:
-        number = float(stamp)
-    except ValueError:
-        try:
-            when = datetime.fromisoformat(stamp.strip().upper())
-        except ValueError:
-            raise ValueError(f"the time {stamp[:40]!r} is neither a number nor like 2024-05-31 18:15:46.68") from None
-        return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
-    if not math.isfinite(number):
-        raise ValueError("the time is not a finite number")
-    return number if _UNIX_SECONDS[0] <= number < _UNIX_SECONDS[1] else number * unit

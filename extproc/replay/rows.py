@@ -20,3 +20,4 @@ class Row:
     session: Hashable = None
     delay: float | None = None  # The seconds between the session's previous answer and this request.
     pool: str | None = None
+    parent: Hashable = None  # Where each turn has a `session` of its own, this is that of the turn before it.

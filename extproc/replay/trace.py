@@ -40,9 +40,9 @@ class Trace:
         calls = self.calls[:requests]
         known = [each for each in self.times[:requests] if each is not None]
         stamps = sorted(set(known))
-        if len(stamps) < 2 and (rate or not stamps):
+        if len(stamps) < 2:
             return _at_random(rng, calls, rate or 1)
-        gap = (stamps[-1] - stamps[0]) / max(len(stamps) - 1, 1)
+        gap = (stamps[-1] - stamps[0]) / (len(stamps) - 1)
         scale = len(calls) / (stamps[-1] + gap - stamps[0]) / rate if rate else 1
         # Some traces are recorded in buckets of seconds. Each arrival is then spread over its bucket.
         bucket = min(gap, _typical_gap(stamps)) if 2 * len(stamps) < len(known) else 0
@@ -82,7 +82,7 @@ def build_trace(
     size = math.lcm(*{row.block_size or block_size for row in rows})
     if size > max(_MAX_BLOCK_SIZE, *(row.block_size or block_size for row in rows)):
         raise TraceError(f"{name}: its rows have block sizes that do not fit together")
-    _check_times(rows)
+    _put_in_order(rows)
 
     numbers: dict[tuple[Hashable, Hashable], int] = {}
     unique = count(1)
@@ -110,6 +110,17 @@ def _ids_of_whole_blocks(row: Row, its_size: int, size: int) -> Sequence[Hashabl
         raise TraceError(f"{row.place}: {wanted}, and it has {len(row.ids):,}")
     step = size // its_size
     return row.ids[step - 1 : row.length // size * step : step]
+
+
+def _put_in_order(rows: list[Row]) -> None:
+    """Sort by time, so that a log with its newest row first gives the same sessions."""
+    if all(row.seconds is not None for row in rows):
+        rows.sort(key=lambda row: row.seconds or 0)
+    first_turns: dict[Hashable, Hashable] = {}
+    for row in rows:
+        if row.parent is not None:
+            row.session = first_turns.setdefault(row.session, first_turns.get(row.parent, row.session))
+    _check_times(rows)
 
 
 def _check_times(rows: list[Row]) -> None:

@@ -69,6 +69,14 @@ async def test_the_engine_is_estimated_from_its_metrics_and_a_flag_wins(replay):
     assert (engine["cache_tokens"], round(engine["prefill_rate"]), engine["step_seconds"]) == (128 * 32, 203, 0.005)
 
 
+async def test_what_the_metrics_lack_and_what_the_cache_cannot_hold_are_said(replay, tmp_path):
+    page = (RECORDINGS / "metrics.txt").read_text().splitlines()
+    (tmp_path / "metrics").write_text("\n".join(line for line in page if "cache_config_info" in line) + "\n")
+    _, shown = await replay("--policy=kvpick", f"--engine-metrics={tmp_path / 'metrics'}", "--step-time=5ms")
+    assert "do not give --prefill-rate, so" in shown
+    assert f"{3 * PROMPTS} requests exceed an engine's cache" in shown
+
+
 @pytest.mark.parametrize(
     ("flag", "problem"),
     [

@@ -145,6 +145,46 @@ ROW = mooncake(0, 600, [1, 2])
 
 
 @pytest.mark.parametrize(
+    ("first", "step"), [(0, 1e3), (1e9 - 500, 1e3), (1.7e9, 1), (1.7e12, 1e3), (1.7e15, 1e6), (1.7e18, 1e9)]
+)
+def test_a_file_has_one_unit_of_time(tmp_path, first, step):
+    trace = load(tmp_path, lines(*(ROW | {"timestamp": first + at * step} for at in range(3))))
+    assert [when for when, _ in trace.schedule(random.Random(0), None)] == pytest.approx([0, 1, 2], abs=1e-5)
+
+
+def test_requests_that_all_have_one_time_come_at_random(tmp_path):
+    schedule = load(tmp_path, lines(*[ROW] * 100)).schedule(random.Random(0), None)
+    assert 70 < schedule[-1][0] < 130
+
+
+@pytest.mark.parametrize("name", ["mooncake", "bailian", "dynamo", "bodies"])
+def test_the_newest_row_may_come_first(tmp_path, name):
+    text = FILES[name][0]
+    assert load(tmp_path, "\n".join(reversed(text.splitlines()))) == load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("more", "output"),
+    [
+        ({}, 256),
+        ({"response": {"usage": {"output_tokens": 900}}}, 900),
+        ({"response": {"body": {"usage": {"completion_tokens": 900}}}}, 900),
+        ({"response": {"status": 200}, "usage": {"completion_tokens": 900}}, 900),
+    ],
+)
+def test_a_generous_max_tokens_is_not_taken_for_the_answers_length(tmp_path, more, output):
+    (call,) = load(tmp_path, lines({"body": {"prompt": [1, 2], "max_tokens": 32_000}, **more})).calls
+    assert call.output == output
+
+
+def test_no_row_of_a_folder_is_left_out(tmp_path):
+    for name in ("trace.jsonl", "trace.jsonl.1", "more.NDJSON"):
+        (tmp_path / name).write_text(lines(ROW, ROW | {"event": {"kind": "chat"}}))
+    (tmp_path / "README.md").write_text("These are traces.")
+    assert len(build_trace("folder", read_rows(tmp_path, None)).calls) == 6
+
+
+@pytest.mark.parametrize(
     ("content", "problem"),
     [
         (b"\n", "no requests"),
@@ -166,6 +206,11 @@ ROW = mooncake(0, 600, [1, 2])
         (FILES["azure"][0] + "16/11/2023,1", "line 4: the row has too few columns"),
         (lines({"prompt": "Hi"}), "line 1.*--tokenizer"),
         (lines({"messages": 5}), "line 1"),
+        (lines(ROW, ROW)[1:], "line 1"),
+        (lines(dynamo("nan", 130, [1, 2])), "line 1: the time nan"),
+        (lines({"timestamp": 10**400, "prompt": [1]}), "line 1"),
+        (lines(ROW | {"timestamp": 1.7e9}, ROW | {"timestamp": 1.7e12}), "line 2.*another unit"),
+        ('[\n\n  {"input_length": 600,\n   "output_length" 5}\n]', "line 4: Expecting ':'"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_line_and_the_cause(tmp_path, content, problem):
