@@ -42,6 +42,12 @@ class GainMeters:
                 settings.record_trace, settings.record_trace_max_bytes, self._metrics, checks
             )
             stack.push_async_callback(self._recorder.close)
+            if not settings.index_secret and settings.record_trace.stat().st_size:
+                problem = (
+                    f"The rows already in {settings.record_trace} will match no new ones, so a replay will find too "
+                    "few hits. Set --index-secret and begin a new file."
+                )
+                checks.report("trace", problem, "--index-secret", hint=True)
         for pool in pools:
             parts = pool.parts
             if settings.record_trace or settings.access_log:
@@ -66,7 +72,7 @@ class GainMeters:
         request = await pool.parts.picker.prepare(http)
         if not pool.shadow or not request.keys.sequences or not _would_be_accepted(request, pool.parts.pool):
             return False
-        prompts = pool.shadow.add(request.keys)
+        prompts = pool.shadow.add(request.keys, request.prompt.output)
         if self._recorder:
             self._recorder.record(arrived_at, prompts, likely_output(request), pool.name)
         return True

@@ -26,7 +26,8 @@ def report(admin_port: int, pool: str | None, as_json: bool) -> None:
         if as_json:
             click.echo(json.dumps(each))
         else:
-            terminal.console().print("\n".join(_lines(each)))
+            also = ["", *_lines(each | each["also"])] if "also" in each else []
+            terminal.console().print("\n".join([*_lines(each), *also]))
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
@@ -41,7 +42,10 @@ def _lines(report: dict[str, Any]) -> list[str]:
         f"Hit rate that was there to be had: {terminal.percent(report['available_hit_rate'])}",
     ]
     if not is_shadow:
-        return [*lines, f"Prompt tokens saved:               {report['saved_tokens']:,}"]
+        lines.append(f"Prompt tokens saved:               {report['saved_tokens']:,}")
+        if predicted := report["predicted_requests"]:
+            lines.append(f"The hits of {predicted:,} requests are predicted, because no usage was seen for them.")
+        return lines
     if report["hit_rate"] is not None and report["hit_rate"] < report["available_hit_rate"]:
         avoidable = (report["available_hit_rate"] - report["hit_rate"]) / (1 - report["hit_rate"])
         lines.append(f"So up to {avoidable:.0%} of the engines' prefill could be avoided.")

@@ -69,6 +69,7 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     available_tokens: int = 0
+    predicted_requests: int = 0  # These count with our prediction, because we saw no usage in the response.
 
 
 @dataclass(eq=False)
@@ -124,6 +125,7 @@ class Journal:
             self._metrics.saved_tokens.inc(cached)
             totals = self.totals
             totals.requests += 1
+            totals.predicted_requests += actual is None
             totals.prompt_tokens += route.tokens
             totals.cached_tokens += cached
             totals.available_tokens += max(record.available_tokens, cached)

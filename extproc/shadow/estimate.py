@@ -8,7 +8,8 @@ Two things speak for a hit, and the longer counts:
 
 The engine may announce a request's own blocks before its copy comes. So the second leaves out every block that was
 stored lately. If an earlier request stored it, the first has it. The exception is an answer that this prompt repeats:
-blocks that continue an earlier prompt from its end, and stop short of this one's end.
+blocks that continue an earlier prompt from its end, are no more than it could generate, and stop short of this one's
+end.
 """
 
 import numpy as np
@@ -22,6 +23,7 @@ from extproc.telemetry.metrics import Metrics
 from extproc.types import BlockKeys, Clock, Endpoint, EndpointSpec, RequestKeys, Words
 
 _LATELY_SECONDS = 10.0  # A block counts as stored lately for one to two of these periods.
+_MAX_ANSWER_TOKENS = 1024  # A longer run of new blocks may well be the first chunk of this request's own prefill.
 _MAX_PROMPTS = 100_000
 _UNKNOWN_CACHE_TOKENS = 500_000
 
@@ -41,7 +43,8 @@ class ShadowEstimate:
         pooled.add(self._whole_pool)
         self._stored_lately: set[int] = set()
         self._stored_before_that: set[int] = set()
-        self._prompt_ends: TTLCache[int, bool] = TTLCache(_MAX_PROMPTS, 2 * _LATELY_SECONDS, clock)
+        # For the last block of each recent prompt, the most tokens that the prompt and its answer can have.
+        self._prompt_ends: TTLCache[int, int] = TTLCache(_MAX_PROMPTS, 2 * _LATELY_SECONDS, clock)
         self._period_ends = clock() + _LATELY_SECONDS
         self._observed_at_start = (0.0, 0.0)
         self.totals = Totals()
@@ -56,11 +59,12 @@ class ShadowEstimate:
     def blocks_stored(self, keys: Words) -> None:
         self._stored_lately.update(keys.tolist())
 
-    def add(self, keys: RequestKeys) -> list[BlockKeys]:
+    def add(self, keys: RequestKeys, max_tokens: int | None) -> list[BlockKeys]:
         """Count a mirrored request, and return the block keys of its prompts."""
         if not self.totals.requests:
             self._observed_at_start = self._metrics.observed_totals
             self._follow_cache_size()
+        answer_tokens = min(max_tokens or _MAX_ANSWER_TOKENS, _MAX_ANSWER_TOKENS)
         prompts = self._pooled.block_keys(keys, self._pooled[self._whole_pool].block_size)
         would_have = self._pooled.overlap(keys).expected[:, 0].tolist()
         has = self._index.overlap(keys).cached.max(axis=1, initial=0).tolist()
@@ -68,7 +72,7 @@ class ShadowEstimate:
             if real_tokens > pooled_tokens and not self._repeats_an_answer(prompt, pooled_tokens, real_tokens):
                 real_tokens = min(real_tokens, self._tokens_before_recent_blocks(prompt))
             if len(prompt.keys):
-                self._prompt_ends[prompt.keys[-1]] = True
+                self._prompt_ends[prompt.keys[-1]] = prompt.tokens + answer_tokens
             self.totals.available_tokens += int(max(pooled_tokens, real_tokens)) * keys.reads_cache
             self.totals.prompt_tokens += prompt.tokens
         self.totals.requests += 1
@@ -87,7 +91,7 @@ class ShadowEstimate:
     def _repeats_an_answer(self, prompt: BlockKeys, pooled_tokens: float, real_tokens: float) -> bool:
         known = int(pooled_tokens) // prompt.block_size
         is_whole = real_tokens >= prompt.reusable * prompt.block_size
-        return bool(known) and prompt.keys[known - 1] in self._prompt_ends and not is_whole
+        return bool(known) and real_tokens <= self._prompt_ends.get(prompt.keys[known - 1], 0) and not is_whole
 
     def _tokens_before_recent_blocks(self, prompt: BlockKeys) -> int:
         is_recent = (key in self._stored_lately or key in self._stored_before_that for key in prompt.keys)

@@ -103,6 +103,40 @@ async def test_an_answer_that_the_next_turn_repeats_counts_at_once(rig):
     assert (await report_of(picker, 2))["available_hit_rate"] == (160 + 64) / (160 + 300)
 
 
+@pytest.mark.parametrize(("max_tokens", "chunk"), [(1, 512), (3000, 2048)])
+async def test_the_first_chunk_of_a_turns_own_prefill_is_not_taken_for_an_answer(rig, max_tokens, chunk):
+    (engine,) = await rig.engines(1)
+    picker, mirror = await shadowing(rig, [engine])
+    await mirror.send(COMPLETIONS, completion([7] * 320, max_tokens=max_tokens))
+    turn = [7] * 320 + [8] * 2000
+    await rig.direct(engine).send(COMPLETIONS, completion(turn[:chunk], max_tokens=1))
+    await picker.settled(engine)
+    await mirror.send(COMPLETIONS, completion(turn))
+    assert (await report_of(picker, 2))["available_hit_rate"] == 320 / (320 + 2320)
+
+
+async def test_mirrored_and_routed_requests_are_both_reported(rig):
+    picker, mirror = await shadowing(rig, await rig.engines(1))
+    front = await rig.front(picker)
+    await mirror.send(COMPLETIONS, completion([7] * 161))
+    await report_of(picker, 1)
+    for _ in range(2):
+        await front.send(COMPLETIONS, completion([8] * 161, stream=True))
+    report = await report_of(picker, 2)
+    assert (report["saved_tokens"], report["also"]["mode"], report["also"]["requests"]) == (160, "shadow", 1)
+    _, shown, _ = await run(*KVPICK, "report", f"--admin-port={picker.app.admin.port}")
+    assert all(part in shown for part in ("2 routed", "2 requests are predicted", "1 mirrored"))
+
+
+@pytest.mark.parametrize(
+    ("secret", "rows", "warned"), [(None, "{}\n", True), (None, "", False), (SECRET, "{}\n", False)]
+)
+async def test_appending_to_a_trace_with_a_new_random_secret_is_warned_of(rig, tmp_path, secret, rows, warned):
+    (tmp_path / "trace.jsonl").write_text(rows)
+    picker = await rig.picker(await rig.engines(1), index_secret=secret, record_trace=tmp_path / "trace.jsonl")
+    assert ("trace" in picker.served.checks.failing_for("--index-secret")) == warned
+
+
 async def test_a_copy_that_cannot_be_counted_is_still_answered(rig):
     picker, mirror = await shadowing(rig, await rig.engines(1, max_model_len=100), max_body_bytes=5000)
     bodies = [None, b"{", chat("Hi", model="other"), chat(text(300)), chat("x" * 6000)]
