@@ -151,19 +151,19 @@ class _JsonReader:
     def rows(self, place: str, value: Any) -> Iterator[Row]:
         fields = _fields(value)
         event = _fields(fields["event"]) if isinstance(fields.get("event"), dict) else fields
+        is_dynamo = event is not fields or "dynamo." in str(fields.get("schema"))
         body = next((fields[name] for name in ("body", "request", "request_body") if name in fields), value)
         body = msgspec.json.decode(body) if isinstance(body, str) else body
         if isinstance(body, dict) and any(name in body for name in _BODY_FIELDS):
             yield from self._logged_request(place, fields, body)
-        elif "hash_ids" in fields:
+        elif "hash_ids" in fields or not (is_dynamo or "requests" in fields):
+            # A row of no known format is read as Mooncake's too, so that the error names the field that it lacks.
             yield self._mooncake_row(place, _convert(fields, _Mooncake))
-        elif event is not fields or "dynamo." in str(fields.get("schema")):
+        elif is_dynamo:
             if event.get("request"):  # The capture also has events about tools.
                 yield self._dynamo_row(place, _convert(event["request"], _Dynamo))
-        elif "requests" in fields:
-            yield from _tester_rows(place, fields, _TESTER_BLOCK_SIZE)
         else:
-            yield self._mooncake_row(place, _convert(fields, _Mooncake))
+            yield from _tester_rows(place, fields, _TESTER_BLOCK_SIZE)
 
     def _mooncake_row(self, place: str, given: _Mooncake) -> Row:
         delay = given.delay if given.delay_ms is None else given.delay_ms

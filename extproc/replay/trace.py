@@ -82,7 +82,10 @@ def build_trace(
     size = math.lcm(*{row.block_size or block_size for row in rows})
     if size > max(_MAX_BLOCK_SIZE, *(row.block_size or block_size for row in rows)):
         raise TraceError(f"{name}: its rows have block sizes that do not fit together")
-    _put_in_order(rows)
+    if all(row.seconds is not None for row in rows):
+        rows.sort(key=lambda row: row.seconds or 0)  # A log may have its newest row first.
+    _join_turns(rows)
+    _check_times(rows)
 
     numbers: dict[tuple[Hashable, Hashable], int] = {}
     unique = count(1)
@@ -112,15 +115,12 @@ def _ids_of_whole_blocks(row: Row, its_size: int, size: int) -> Sequence[Hashabl
     return row.ids[step - 1 : row.length // size * step : step]
 
 
-def _put_in_order(rows: list[Row]) -> None:
-    """Sort by time, so that a log with its newest row first gives the same sessions."""
-    if all(row.seconds is not None for row in rows):
-        rows.sort(key=lambda row: row.seconds or 0)
+def _join_turns(rows: list[Row]) -> None:
+    """Give each turn that names its parent the session of the first turn."""
     first_turns: dict[Hashable, Hashable] = {}
     for row in rows:
         if row.parent is not None:
             row.session = first_turns.setdefault(row.session, first_turns.get(row.parent, row.session))
-    _check_times(rows)
 
 
 def _check_times(rows: list[Row]) -> None:

@@ -138,7 +138,7 @@ class Scorer:
         recompute_penalty = avoidable * (
             0 if self._should_spread(prefix, avoidable) else 1 + avoidable / _LONG_PREFILL + fullness
         )
-        # No request would be delayed on an idle endpoint that gets none. With the penalty, a new one could stay unused.
+        # Prefill delays nobody on an idle endpoint that gets no requests, and the penalty would keep a new pod unused.
         unused_since = self._picks - _UNUSED_ROUNDS * len(slots)
         if _least(last_picked := self._last_picked[slots]) < unused_since:
             recompute_penalty[(last_picked < unused_since) & (requests == 0)] = 0

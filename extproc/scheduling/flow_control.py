@@ -231,7 +231,11 @@ class FlowControl:
 
         peers_top = self._peers.top_priority
         outranked = peers_top is not None and queued.request.priority < peers_top
-        max_pressure = _AMPLE_ROOM if outranked else _FULL_WHEN_AHEAD if self.queue.is_ahead(queued) else 1
+        max_pressure = 1.0
+        if outranked:
+            max_pressure = _AMPLE_ROOM
+        elif self.queue.is_ahead(queued):
+            max_pressure = _FULL_WHEN_AHEAD
         if choice.endpoint in attempt.claimed or self._saturation.pressure(choice) >= max_pressure:
             attempt.claimed.add(choice.endpoint)
             return False
