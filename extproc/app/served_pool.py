@@ -137,7 +137,7 @@ class ServedPool:
             self.events.readers = workers
         else:
             manager = EngineManager(parts.pool, self._client, self.events, self.recorder, self.metrics, self.checks)
-            self._stack.callback(manager.close)
+            self._stack.push_async_callback(manager.close)
             self.events.readers = manager
         refresher = ModelRefresher(parts.pool, self.events.readers)
         parts.reservations.on_model_in_doubt = refresher.request

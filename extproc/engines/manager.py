@@ -18,6 +18,8 @@ from extproc.telemetry.metrics import Metrics
 from extproc.telemetry.tasks import keep_running
 from extproc.types import Endpoint
 
+_STOP_SECONDS = 2.0
+
 
 @dataclass(slots=True)
 class _Connection:
@@ -55,6 +57,7 @@ class EngineManager:
         self._connections: dict[Endpoint, _Connection] = {}
         self._budget = EventBudget(pool, self._connections)
         self._waiting: dict[Endpoint, tuple[EventSource | None, Progress]] = {}
+        self._stopping: set[asyncio.Task[object]] = set()  # These tasks are cancelled, and have not ended yet.
 
     def add(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
         self._waiting[endpoint] = (source, progress)
@@ -66,6 +69,8 @@ class EngineManager:
         if connection := self._connections.pop(endpoint, None):
             for task in filter(None, [*connection.tasks, connection.reading_models]):
                 task.cancel()
+                self._stopping.add(task)
+                task.add_done_callback(self._stopping.discard)
             connection.subscriber.close()
         self._connect_waiting()
 
@@ -78,10 +83,13 @@ class EngineManager:
             if not connection.reading_models or connection.reading_models.done():
                 connection.reading_models = asyncio.create_task(connection.scraper.read_models())
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._waiting.clear()
         for endpoint in list(self._connections):
             self.remove(endpoint)
+        if self._stopping:
+            # A task that is in a replay must take its socket out of the event loop before the socket is destroyed.
+            await asyncio.wait(self._stopping, timeout=_STOP_SECONDS)
         self._context.destroy(0)
 
     def _connect_waiting(self) -> None:

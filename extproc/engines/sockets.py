@@ -9,13 +9,13 @@ from itertools import islice
 from typing import Any
 
 import zmq
-import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from extproc.engines.budget import REPLAY_BYTES, Account
 from extproc.engines.low_water import LowWaterMark
 from extproc.engines.schedule import ReadSchedule
 from extproc.load.pace import event_seconds
+from extproc.telemetry.tasks import at_most
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _MESSAGE_OVERHEAD_BYTES = 600  # A decoded message's Python objects take this much, whatever its size.
@@ -27,7 +27,7 @@ _QUEUED_MESSAGES = 256
 _FLOOD_BYTES = 2**20
 _FLOOD_PAUSE_SECONDS = 1.0
 _RECONNECT_SECONDS = 3.0
-_REPLAY_TIMEOUT_MS = 2000
+_REPLAY_TIMEOUT_SECONDS = 2.0
 _END_OF_REPLAY = b"\xff" * 8
 _NO_WAIT = int(zmq.NOBLOCK)
 
@@ -234,22 +234,22 @@ async def replay(
     """The numbered batches that the engine still has from `start` on, and whether it finished its answer.
 
     `reserve` gives the bytes that they may take. It is called only once connected, so a dead port holds up no other.
+    `context` must not be destroyed until this has returned, because the event loop watches a descriptor of it.
     """
     batches: list[tuple[int, bytes]] = []
-    blocking = _open(context, zmq.DEALER)
-    blocking.immediate = True  # The socket is then writable only once it is connected.
-    blocking.rcvhwm = 0  # The engine drops what it cannot send at once, even its end marker.
-    socket = zmq.asyncio.Socket.from_socket(blocking)
+    socket = _open(context, zmq.DEALER)
+    socket.immediate = True  # The socket is then writable only once it is connected.
+    socket.rcvhwm = 0  # The engine drops what it cannot send at once, even its end marker.
     try:
         socket.connect(f"tcp://{address}")
-        if not await socket.poll(_REPLAY_TIMEOUT_MS, zmq.POLLOUT):  # type: ignore[call-arg]
+        if not await _becomes_ready(socket, zmq.POLLOUT):
             return batches, False
         room = await reserve() if reserve else REPLAY_BYTES
         if not room:
             return batches, False
-        await socket.send_multipart([b"", start.to_bytes(8)], _NO_WAIT)
-        while await socket.poll(_REPLAY_TIMEOUT_MS):
-            for frames in _messages(blocking):
+        socket.send_multipart([b"", start.to_bytes(8)], _NO_WAIT)
+        while await _becomes_ready(socket, zmq.POLLIN):
+            for frames in _messages(socket):
                 # Frames are counted from the end, because older engines send no topic frame.
                 if len(frames) < 3 or len(frames[-2]) != 8:
                     return batches, False
@@ -264,6 +264,29 @@ async def replay(
         return batches, False  # The connection was lost while we waited for room.
     finally:
         socket.close()
+
+
+async def _becomes_ready(socket: "zmq.Socket[bytes]", event: int) -> bool:
+    """Returns whether the socket has the event before the replay's timeout.
+
+    `zmq.asyncio` is not used, because it keeps a second Python object for each socket. That object can act on the
+    socket's memory after it is closed, when ZeroMQ may have reused the memory for another engine's socket.
+    """
+    loop = asyncio.get_running_loop()
+    signalled = asyncio.Event()
+    deadline = loop.time() + _REPLAY_TIMEOUT_SECONDS
+    descriptor = socket.fileno()
+    loop.add_reader(descriptor, signalled.set)
+    try:
+        await asyncio.sleep(0)  # Other tasks get a turn even if the engine always has more to send.
+        while not socket.poll(0, event):
+            if loop.time() >= deadline:
+                return False
+            signalled.clear()
+            await at_most(deadline - loop.time(), signalled.wait())
+        return True
+    finally:
+        loop.remove_reader(descriptor)
 
 
 def held_bytes(payload: Sized) -> int:

@@ -103,7 +103,7 @@ class WorkerPool:
         stack.callback(tokenizers.close)
         recorder = RemoteRecorder(link)
         self._engines = EngineManager(self._pool, client, recorder, recorder, self._metrics, self._checks)
-        stack.callback(self._engines.close)
+        stack.push_async_callback(self._engines.close)
         self.entry = PoolEntry(
             RemotePicker(link, RequestReader(settings, self._policies, self._pool, tokenizers.tokenize, self._metrics)),
             self._pool,
