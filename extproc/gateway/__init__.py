@@ -15,6 +15,7 @@ A request passes through these modules, from the outside in:
 These support them:
 
 - `waits`: measures how long calls wait in gRPC's queue, and picks for the router.
+- `batching`: lets requests that arrive together be picked together.
 - `turns`: lets only a few large request bodies be read at a time.
 - `wire`: the protobuf classes of the ext-proc messages.
 - `tls`: the certificate of the ext-proc port.

@@ -25,6 +25,7 @@ import grpc
 import structlog
 from google.protobuf.message import DecodeError
 
+from extproc.gateway.batching import PickBatcher
 from extproc.gateway.exchange import SMALL_BODY_BYTES, Buffer, Event, Exchange, ResponseChunk, Rules
 from extproc.gateway.leaks import free_on_failure
 from extproc.gateway.outbox import Outbox
@@ -79,6 +80,7 @@ class Processor:
     accept_queue: AcceptQueue = field(default_factory=AcceptQueue)
     pool_metrics: Mapping[str, Metrics] = field(default_factory=dict)  # The front port counts in each pool's.
     router_wait: RouterWait = field(default_factory=RouterWait)
+    batcher: PickBatcher = field(default_factory=PickBatcher)
     turns: Turns = field(init=False)
     _streams: set["_Stream"] = field(default_factory=set)
 
@@ -140,6 +142,7 @@ class _Stream:
         self._turn: Turn | None = None
         self._turn_wait = 0.0
         self._accept_wait = processor.accept_queue.accepted()
+        processor.batcher.add(self)
         self._routed = False  # Whether the destination and the whole body have been sent back.
         self.ended = asyncio.Event()
 
@@ -270,6 +273,8 @@ class _Stream:
             self._reservation = await self._processor.picker.pick(request)
             self._record_wait(request, self._reservation.route, began)
             summary = self._reservation.route.summary()
+            if self._exchange.duplex:
+                await asyncio.sleep(0)  # The rest of the batch is picked before any reply is written.
             return self._exchange.route(self._reservation.route)
         except RefusedError as error:
             self._metrics = self._processor.pool_metrics.get(request.pool, self._metrics)
@@ -290,7 +295,9 @@ class _Stream:
         processor = self._processor
         # Many bodies may end in one pass of the event loop. Each notes the time before any of them is picked.
         complete_at = time.monotonic()
-        await asyncio.sleep(0)
+        processor.batcher.discard(self)
+        # Outside duplex mode the gateway times our reply, so the request does not wait for others.
+        await (processor.batcher.wait() if self._exchange.duplex else asyncio.sleep(0))
         now = time.monotonic()
         loop_wait = now - complete_at
         request.waited = self._accept_wait + self._turn_wait + loop_wait
@@ -326,6 +333,7 @@ class _Stream:
             self._body_timer.cancel()
         if self._slow_body_task:
             self._slow_body_task.cancel()
+        self._processor.batcher.discard(self)
         self._end_turn()
         self._outbox.close()
         self._exchange.release()
