@@ -155,7 +155,7 @@ class Query:
         echoes_logprobs = options.get("echo") and (self.is_chat or options.get("logprobs") is not None)
         reads_cache = not echoes_logprobs and options.get("prompt_logprobs") is None
         max_output = options.get("max_completion_tokens") or options.get("max_tokens")
-        if type(max_output) is not int or max_output >= MAX_TOKENS:
+        if type(max_output) is not int or not 0 <= max_output < MAX_TOKENS:
             max_output = 0
         model = options.get("model")
         salt = options.get("cache_salt") or None

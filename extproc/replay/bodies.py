@@ -18,8 +18,8 @@ class BodyReader:
         self._name = tokenizer
         self._tokenizer: ChatTokenizer | None = None
 
-    def read(self, body: dict[str, Any], path: str | None) -> list[tuple[int, list[int]]]:
-        """Each prompt's length, and an id for each of its whole blocks. Raises ValueError."""
+    def read(self, body: dict[str, Any], path: str | None) -> tuple[list[tuple[int, list[int]]], int]:
+        """Each prompt's length and an id for each of its whole blocks, and the limit on the output. Raises ValueError."""
         api = (path and apis.find_api(path)) or apis.infer_api(msgspec.json.encode(body), {})
         if not api:
             raise ValueError("the request has no prompt")
@@ -37,7 +37,7 @@ class BodyReader:
         for ids in prompt.sequences:
             blocks = ids[: len(ids) - len(ids) % BODY_BLOCK_SIZE].reshape(-1, BODY_BLOCK_SIZE)
             prompts.append((len(ids), [hash((root, block.tobytes())) for block in blocks]))
-        return prompts
+        return prompts, prompt.output
 
     def _load(self, model: Any) -> ChatTokenizer:
         if not self._tokenizer:

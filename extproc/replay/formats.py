@@ -20,7 +20,8 @@ from extproc.types import TYPICAL_OUTPUT_TOKENS
 
 Json = dict[str, Any]
 # This takes a request's body and its path if that is known, and returns each prompt's length and block ids.
-ReadBody = Callable[[Json, str | None], list[tuple[int, list[int]]]]
+# Beside those it returns the request's limit on its output, or 0.
+ReadBody = Callable[[Json, str | None], tuple[list[tuple[int, list[int]]], int]]
 
 BODY_BLOCK_SIZE = 16
 _BAILIAN_BLOCK_SIZE = 16
@@ -184,12 +185,12 @@ class _JsonReader:
         stamp = next((fields[name] for name in ("timestamp", "time", "created") if name in fields), None)
         seconds = self._timestamps.seconds(stamp, unit=0.001)
         usage = _usage(fields)
-        limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-        # Most answers end long before a generous limit.
-        likely = min(_number(limit or TYPICAL_OUTPUT_TOKENS), TYPICAL_OUTPUT_TOKENS)
-        output = usage.get("completion_tokens") or usage.get("output_tokens") or likely
         path = fields.get("path") or fields.get("url")
-        for length, ids in self._read_body(body, path if isinstance(path, str) else None):
+        prompts, limit = self._read_body(body, path if isinstance(path, str) else None)
+        # Most answers end long before a generous limit.
+        likely = min(limit or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS)
+        output = usage.get("completion_tokens") or usage.get("output_tokens") or likely
+        for length, ids in prompts:
             yield Row(place, seconds, length, _number(output), ids, BODY_BLOCK_SIZE)
 
     def _dynamo_row(self, place: str, given: _Dynamo) -> Row:

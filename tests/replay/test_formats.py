@@ -172,8 +172,9 @@ def test_the_newest_row_may_come_first(tmp_path, name):
         ({"response": {"status": 200}, "usage": {"completion_tokens": 900}}, 900),
     ],
 )
-def test_a_generous_max_tokens_is_not_taken_for_the_answers_length(tmp_path, more, output):
-    (call,) = load(tmp_path, lines({"body": {"prompt": [1, 2], "max_tokens": 32_000}, **more})).calls
+@pytest.mark.parametrize("limit", [32_000, 2**31 - 1, -1, None])
+def test_a_generous_max_tokens_is_not_taken_for_the_answers_length(tmp_path, more, output, limit):
+    (call,) = load(tmp_path, lines({"body": {"prompt": [1, 2], "max_tokens": limit}, **more})).calls
     assert call.output == output
 
 
