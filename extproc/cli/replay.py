@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from extproc import settings
 from extproc.cli import admin_client, terminal
 from extproc.cli.serve import ParsedType
+from extproc.settings import parsers
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -37,7 +37,7 @@ _POSITIVE = ParsedType(_positive)
 
 
 def _fleet_sizes(text: str) -> list[int]:
-    sizes = [settings.count(piece) for piece in re.split(r"[,;\s]+", text.strip()) if piece]
+    sizes = [parsers.count(piece) for piece in re.split(r"[,;\s]+", text.strip()) if piece]
     if not sizes or not all(1 <= size <= _MAX_ENGINES for size in sizes):
         raise ValueError(f"give numbers from 1 to {_MAX_ENGINES}, such as 8,16")
     return list(dict.fromkeys(sizes))
@@ -46,7 +46,7 @@ def _fleet_sizes(text: str) -> list[int]:
 def _objective(text: str) -> tuple[str, float]:
     if not (match := re.fullmatch(r"\s*(mean|p50|p90|p99)\s*(?:<=?|=|:|under)?\s*(.+)", text.lower())):
         raise ValueError(f"{text!r} is not like p90=2s, with mean, p50, p90 or p99")
-    return match[1], settings.duration(match[2])
+    return match[1], parsers.duration(match[2])
 
 
 @click.command()
@@ -63,8 +63,8 @@ def _objective(text: str) -> tuple[str, float]:
 @click.option("--engine-metrics", metavar="URL_OR_FILE", help="Estimate the next three from an engine's /metrics.")
 @click.option("--cache-tokens", type=click.IntRange(1), metavar="N", help="Each engine's KV cache. Default: 307200.")
 @click.option("--prefill-rate", type=_POSITIVE, metavar="N", help="Prompt tokens a second. Default: 18182.")
-@click.option("--step-time", type=ParsedType(settings.duration), metavar="TIME", help="A decode step. Default: 12ms.")
-@click.option("--event-delay", type=ParsedType(settings.duration), metavar="TIME", help="Of KV events. Default: 15ms.")
+@click.option("--step-time", type=ParsedType(parsers.duration), metavar="TIME", help="A decode step. Default: 12ms.")
+@click.option("--event-delay", type=ParsedType(parsers.duration), metavar="TIME", help="Of KV events. Default: 15ms.")
 @click.option("--first-token/--no-first-token", default=True, help="Whether the gateway shows kvpick first tokens.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Draw to an SVG or PNG.")
 @admin_client.json_option

@@ -16,7 +16,8 @@ from extproc.diagnostics.pool_labels import LabelledByPool
 from extproc.diagnostics.savings import savings_report
 from extproc.diagnostics.state import State
 from extproc.scheduling.journal import MAX_RECORDS, Journal
-from extproc.settings import Settings, listen
+from extproc.settings import Settings
+from extproc.settings.resources import listen
 from extproc.shadow.estimate import ShadowEstimate
 from extproc.types import Request
 

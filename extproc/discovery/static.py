@@ -9,7 +9,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from extproc.settings import Settings, SettingsError, port, read_file
+from extproc.settings import Settings, SettingsError
+from extproc.settings.parsers import port
+from extproc.settings.resources import read_file
 from extproc.telemetry.checks import Checks
 from extproc.types import EndpointSpec
 

@@ -7,7 +7,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from extproc.settings import Settings, SettingsError, read_file
+from extproc.settings import Settings, SettingsError
+from extproc.settings.resources import read_file
 from extproc.types import RANK_HEADER, Endpoint, EngineError
 
 _MAX_GET_BYTES = 4 * 2**20

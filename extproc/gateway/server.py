@@ -17,7 +17,8 @@ from extproc.gateway.exchange import BodyMode, Buffer, Rules
 from extproc.gateway.processor import PicksEndpoints, Processor
 from extproc.gateway.waits import AcceptQueue
 from extproc.gateway.wire import SERVICE
-from extproc.settings import Settings, cannot_listen
+from extproc.settings import Settings
+from extproc.settings.resources import cannot_listen
 from extproc.telemetry.backlog import Backlog
 from extproc.telemetry.checks import Checks
 from extproc.telemetry.metrics import Metrics

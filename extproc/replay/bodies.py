@@ -19,7 +19,7 @@ class BodyReader:
         self._tokenizer: ChatTokenizer | None = None
 
     def read(self, body: dict[str, Any], path: str | None) -> tuple[list[tuple[int, list[int]]], int]:
-        """Each prompt's length and an id for each of its whole blocks, and the limit on the output. Raises ValueError."""
+        """Each prompt's length and the ids of its whole blocks, and the limit on the output. Raises ValueError."""
         api = (path and apis.find_api(path)) or apis.infer_api(msgspec.json.encode(body), {})
         if not api:
             raise ValueError("the request has no prompt")

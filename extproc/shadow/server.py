@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 import structlog
 from aiohttp import web
 
-from extproc.settings import Settings, listen
+from extproc.settings import Settings
+from extproc.settings.resources import listen
 from extproc.telemetry.logs import unquoted
 from extproc.telemetry.metrics import Metrics
 from extproc.types import Request

@@ -7,7 +7,8 @@ from pathlib import Path
 from extproc.prompts.errors import HubUnreachableError, LoadError
 from extproc.prompts.template import ChatTemplate
 from extproc.prompts.tokenizer import ChatTokenizer
-from extproc.settings import Settings, SettingsError, read_file
+from extproc.settings import Settings, SettingsError
+from extproc.settings.resources import read_file
 from extproc.tokenization.store import TokenizerSource, TokenizerStore
 from extproc.types import EngineInfo
 

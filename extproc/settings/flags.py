@@ -1,12 +1,5 @@
-"""The picker's settings, and the parsers of their values.
+"""`Settings`. Each field becomes a flag of `kvpick serve` and `kvpick doctor`, and a KVPICK_* environment variable."""
 
-Each field of `Settings` becomes a flag of `kvpick serve` and `kvpick doctor`, and a KVPICK_* environment variable.
-A parser takes the text that the user gave, and raises ValueError with a message for that user.
-"""
-
-import ipaddress
-import json
-import os
 import re
 import socket
 from collections.abc import Callable
@@ -14,101 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
-_BYTES |= {unit + b: 1024**power for power, unit in enumerate(("ki", "mi", "gi"), 1) for b in ("", "b")}
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_MAX_WORKERS = 64
+from extproc.settings.errors import SettingsError
+from extproc.settings.parsers import count, duration, ip, json_object, objective, per_model, pool, port, size, workers
+
 _BODY_MODES = ("FULL_DUPLEX_STREAMED", "BUFFERED", "STREAMED", "NONE")
-
-
-class SettingsError(Exception):
-    """The picker cannot start as it is set up. The message is one line that says what to change."""
-
-
-def cannot_listen(flags: str, host: str, port: int, error: OSError) -> SettingsError:
-    """Describe a failure to bind a port. `flags` names the flags that would change the address."""
-    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-    return SettingsError(f"cannot listen on {host} port {port}: {cause}; change {flags}")
-
-
-def listen(flags: str, host: str, port: int) -> socket.socket:
-    """Open a listening socket. Raises SettingsError."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-    except OSError as error:
-        raise cannot_listen(flags, host, port, error) from error
-
-
-def ip(text: str) -> str:
-    return str(ipaddress.ip_address(text.strip().strip("[]")))
-
-
-def size(text: str) -> int:
-    """Parse a size such as 1048576 or 64MiB, into bytes."""
-    if (value := int(_quantity(text, _BYTES, "a size such as 1048576 or 64MiB"))) < 1:
-        raise ValueError("a size must be at least one byte")
-    return value
-
-
-def duration(text: str) -> float:
-    """Parse a time such as 30, 30s or 200ms, into seconds."""
-    return _quantity(text, _SECONDS, "a time such as 30, 30s or 200ms")
-
-
-def port(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", text.strip()) or int(text) > 65535:
-        raise ValueError(f"{text!r} is not a port number")
-    return int(text)
-
-
-def count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
-        raise ValueError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def workers(text: str) -> int | Literal["auto"]:
-    if text.strip().lower() == "auto":
-        return "auto"
-    if not re.fullmatch(r"[0-9]{1,2}", text.strip()) or int(text) > _MAX_WORKERS:
-        raise ValueError(f"{text!r} is neither auto nor a number from 0 to {_MAX_WORKERS}")
-    return int(text)
-
-
-def objective(text: str) -> tuple[str, int]:
-    if not (match := re.fullmatch(r"\s*([^=\s]+)\s*=\s*([-+]?[0-9]{1,9})\s*", text)):
-        raise ValueError(f"{text!r} is not of the form NAME=PRIORITY")
-    return match[1], int(match[2])
-
-
-def pool(text: str) -> tuple[str, int | None]:
-    """Only `doctor` takes a name with no port."""
-    name, equals, number = (piece.strip() for piece in text.lower().partition("="))
-    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,252}", name):
-        raise ValueError(f"{text!r} is not of the form NAME=PORT, with letters, digits, dots and dashes in NAME")
-    return name, port(number) if equals else None
-
-
-def per_model(text: str) -> tuple[str, str]:
-    model, _, value = (piece.strip() for piece in text.partition("="))
-    if not model or not value:
-        raise ValueError(f"{text!r} is not of the form MODEL=VALUE")
-    return model, value
-
-
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError("it must be a JSON object")
-    return value
-
-
-def _quantity(text: str, units: dict[str, Any], wanted: str) -> float:
-    """Parse a number and scale it by its unit. `wanted` describes the expected form in the error message."""
-    match = re.fullmatch(r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?)\s*([a-z]*)", text.strip().lower())
-    if not match or match[2] not in units:
-        raise ValueError(f"{text!r} is not {wanted}")
-    return float(float(match[1]) * units[match[2]])
 
 
 def _flag(default: Any, kind: Callable[[str], Any] | tuple[str, ...], metavar: str, meaning: str) -> Any:
@@ -595,14 +497,3 @@ class Settings:
 
 def _all_interfaces() -> str:
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
-
-
-def read_file(flag: str, path: Path) -> str:
-    """Read the text file that `flag` names: UTF-8, or UTF-16 with a byte order mark. Raises SettingsError."""
-    try:
-        raw = path.read_bytes()
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise SettingsError(f"cannot read {flag} {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise SettingsError(f"cannot read {flag} {path}: it is not UTF-8 text") from error
