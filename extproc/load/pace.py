@@ -8,6 +8,7 @@ _SMALL_POOL = 32
 _MAX_BUSY_SECONDS = 5.0
 _MAX_IDLE_SECONDS = 10.0
 _SMALL_POOL_EVENT_SECONDS = 0.25
+_MIN_EVENT_SECONDS = 0.05  # A prefill step takes about this long, so more frequent reads would show little more.
 _MAX_EVENT_SECONDS = 1.0  # This must stay well below the time that `tracker` waits for an ended request's events.
 
 
@@ -21,5 +22,6 @@ def scrape_seconds(pool_size: int, idle: bool = False) -> float:
 
 def event_seconds(pool_size: int) -> float:
     """How long the events of a busy engine are left to gather."""
-    ratio = max(pool_size, 1) / _SMALL_POOL
-    return min(_SMALL_POOL_EVENT_SECONDS * max(ratio, ratio**2), _MAX_EVENT_SECONDS)
+    ratio = pool_size / _SMALL_POOL
+    seconds = _SMALL_POOL_EVENT_SECONDS * max(ratio, ratio**2)
+    return min(max(seconds, _MIN_EVENT_SECONDS), _MAX_EVENT_SECONDS)
