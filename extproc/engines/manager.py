@@ -58,8 +58,11 @@ class EngineManager:
         self._budget = EventBudget(pool, self._connections)
         self._waiting: dict[Endpoint, tuple[EventSource | None, Progress]] = {}
         self._stopping: set[asyncio.Task[object]] = set()  # These tasks are cancelled, and have not ended yet.
+        self._closed = False
 
     def add(self, endpoint: Endpoint, source: EventSource | None, progress: Progress) -> None:
+        if self._closed:
+            return  # Discovery may report a pod while `close` waits.
         self._waiting[endpoint] = (source, progress)
         self._connect_waiting()
 
@@ -84,6 +87,7 @@ class EngineManager:
                 connection.reading_models = asyncio.create_task(connection.scraper.read_models())
 
     async def close(self) -> None:
+        self._closed = True
         self._waiting.clear()
         for endpoint in list(self._connections):
             self.remove(endpoint)

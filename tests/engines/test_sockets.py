@@ -11,8 +11,9 @@ from tests.support.scripted import ScriptedEngine
 
 
 @pytest.fixture
-def replay_port():
-    """A replay socket that answers only if the test does."""
+def replay_port(monkeypatch):
+    """A replay socket that answers only if the test does, and for which the picker waits."""
+    monkeypatch.setattr("extproc.engines.sockets._REPLAY_TIMEOUT_SECONDS", 600)
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
         router.linger = 0
         yield router, router.bind_to_random_port("tcp://127.0.0.1")
@@ -42,11 +43,8 @@ async def test_no_python_object_still_owns_the_socket_of_a_finished_replay(repla
 
 
 @pytest.mark.parametrize("left_the_pool", [False, True])
-async def test_stopping_during_a_replay_leaves_no_descriptor_in_the_event_loop(
-    rig, replay_port, monkeypatch, left_the_pool
-):
+async def test_stopping_during_a_replay_leaves_no_descriptor_in_the_event_loop(rig, replay_port, left_the_pool):
     """The next connection to get the number of such a descriptor would fail."""
-    monkeypatch.setattr("extproc.engines.sockets._REPLAY_TIMEOUT_SECONDS", 600)
     router, port = replay_port
     engine = await rig.enter_async_context(ScriptedEngine())
     before = watched_descriptors()
