@@ -5,7 +5,7 @@ import json
 from extproc.prompts.chat import BILLING_HEADER, Json
 from extproc.prompts.tokenizer import ChatTokenizer
 
-_COPIED_FIELDS = ("model", "cache_salt", "chat_template_kwargs", "kv_transfer_params")
+_COPIED_FIELDS = ("model", "max_tokens", "cache_salt", "chat_template_kwargs", "kv_transfer_params")
 
 
 def as_chat(body: Json, tokenizer: ChatTokenizer | None) -> Json:

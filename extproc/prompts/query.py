@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from extproc.engine_rules import VLLM, EngineRules
@@ -154,9 +155,7 @@ class Query:
         # The engine skips its prefix cache when it must return logprobs for the prompt's tokens.
         echoes_logprobs = options.get("echo") and (self.is_chat or options.get("logprobs") is not None)
         reads_cache = not echoes_logprobs and options.get("prompt_logprobs") is None
-        max_output = options.get("max_completion_tokens") or options.get("max_tokens")
-        if type(max_output) is not int or not 0 <= max_output < MAX_TOKENS:
-            max_output = 0
+        max_output = _output_limit(options.get("max_completion_tokens") or options.get("max_tokens") or 0)
         model = options.get("model")
         salt = options.get("cache_salt") or None
         prompt = Prompt(source, sequences, length, model, salt, reads_cache, exact, max_output)
@@ -232,6 +231,15 @@ class Query:
             lines.extend(map(_transcript_line, parts))
             lines.append(json.dumps(message.get("tool_calls")))
         return "\n".join(lines)
+
+
+def _output_limit(value: Any) -> int:
+    """The engines also accept 50.0 and "50". A value that is no usable limit counts as none, which is 0."""
+    try:
+        limit = msgspec.convert(value, int, strict=False)
+    except msgspec.ValidationError:
+        return 0
+    return limit if 0 <= limit < MAX_TOKENS else 0
 
 
 def _short_text(value: Any) -> str | None:

@@ -178,6 +178,22 @@ def test_a_generous_max_tokens_is_not_taken_for_the_answers_length(tmp_path, mor
     assert call.output == output
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "output"),
+    [
+        ("/v1/completions", {"prompt": [1, 2]}, 16),
+        ("/v1/completions", {"prompt": [1, 2], "max_tokens": "50"}, 50),
+        ("/v1/completions", {"prompt": [1, 2], "max_tokens": 50.0}, 50),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 50}, 50),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 50}, 50),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 50}, 50),
+    ],
+)
+def test_each_apis_limit_on_output_is_read(tmp_path, demo_model, path, body, output):
+    (call,) = load(tmp_path, lines({"path": path, "body": body}), tokenizer=demo_model).calls
+    assert call.output == output
+
+
 def test_no_row_of_a_folder_is_left_out(tmp_path):
     for name in ("trace.jsonl", "trace.jsonl.1", "more.NDJSON"):
         (tmp_path / name).write_text(lines(ROW, ROW | {"event": {"kind": "chat"}}))
