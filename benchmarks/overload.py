@@ -25,6 +25,7 @@ from tests.support.rig import CHAT, DUPLEX, Rig
 
 CHAT_BYTES = 56_000
 MIB = 2**20
+CAPACITY_SECONDS = 10  # A shorter sample of the capacity varies by a fifth.
 BURSTS = [
     (120, 5 * MIB, DUPLEX, ["--max-buffered-bytes=64MiB"]),
     (60, 20_000_000, DUPLEX, []),
@@ -74,13 +75,13 @@ async def twice_the_capacity(start, seconds: float) -> list[object]:
     async with start() as (picker, flood, _, _):
         await flood.closed_loop(CHAT, make, 8, 1)
         cpu = sum(map(cpu_seconds, processes(picker.process.pid)))
-        served = len(await flood.closed_loop(CHAT, make, 8, 3))
+        served = len(await flood.closed_loop(CHAT, make, 8, CAPACITY_SECONDS))
         cpu = sum(map(cpu_seconds, processes(picker.process.pid))) - cpu
         assert await fallbacks(picker) == "none"
         idle = np.median([wait for _, wait in await flood.closed_loop(CHAT, make, 1, 0.5)])
-        results = await flood.open_loop(CHAT, make, 2 * served / 3, seconds)
+        results = await flood.open_loop(CHAT, make, 2 * served / CAPACITY_SECONDS, seconds)
         median, p99 = np.percentile([wait - idle for _, wait in results], [50, 99])
-        figures = [f"{served / 3:.0f}", f"{cpu / served * 1000:.1f}", len(results), failures(results)]
+        figures = [f"{served / CAPACITY_SECONDS:.0f}", f"{cpu / served * 1000:.1f}", len(results), failures(results)]
         return [*figures, f"{median:.2f}", f"{p99:.2f}", await fallbacks(picker), ", ".join(await picker.failing())]
 
 

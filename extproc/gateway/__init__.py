@@ -16,6 +16,7 @@ These support them:
 
 - `waits`: measures how long calls wait in gRPC's queue, and picks for the router.
 - `batching`: lets requests that arrive together be picked together.
+- `preemption`: keeps other threads from preempting an overloaded event loop.
 - `turns`: lets only a few large request bodies be read at a time.
 - `wire`: the protobuf classes of the ext-proc messages.
 - `tls`: the certificate of the ext-proc port.

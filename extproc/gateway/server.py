@@ -7,6 +7,7 @@ import asyncio
 import errno
 import socket
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,6 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from extproc.gateway import tls
 from extproc.gateway.exchange import BodyMode, Buffer, Rules
+from extproc.gateway.preemption import note_overload
 from extproc.gateway.processor import PicksEndpoints, Processor
 from extproc.gateway.waits import AcceptQueue
 from extproc.gateway.wire import SERVICE
@@ -140,7 +142,7 @@ class Gateway(_Server):
         self._shared = shared
         self.buffer = Buffer(settings.max_buffered_bytes)
         self._accept_queue = AcceptQueue()
-        backlog = Backlog(checks, "front port" if pool_metrics else "")
+        backlog = Backlog(checks, "front port" if pool_metrics else "", on_report=partial(note_overload, self))
         self._processor = Processor(
             picker, _rules(settings), self.buffer, metrics, traces, backlog, self._accept_queue, pool_metrics or {}
         )

@@ -9,6 +9,7 @@ time for.
 import asyncio
 import math
 import time
+from collections.abc import Callable
 
 from extproc.telemetry.checks import Checks
 from extproc.types import Clock
@@ -29,7 +30,15 @@ _OVERLOADED = (
 class Backlog:
     """Judges one queue by how long its requests have waited. Use it only on the event loop."""
 
-    def __init__(self, checks: Checks, subject: str = "", clock: Clock = time.monotonic) -> None:
+    def __init__(
+        self,
+        checks: Checks,
+        subject: str = "",
+        clock: Clock = time.monotonic,
+        on_report: Callable[[bool], None] = lambda _: None,
+    ) -> None:
+        """`on_report` is told whether the check fails, from the start of an overload to its end."""
+        self._on_report = on_report
         self._checks = checks
         self._subject = subject
         self._clock = clock
@@ -62,3 +71,4 @@ class Backlog:
         self._checks.report("overload", _OVERLOADED if self._failing else None, self._subject)
         if self._failing:
             asyncio.get_running_loop().call_later(remaining, self._update_check)
+        self._on_report(self._failing)

@@ -10,7 +10,15 @@ import pytest
 from extproc.gateway import server
 from tests.support import ROOT, until
 from tests.support.command import serve, worker_pids
-from tests.support.flood import Flood, Sink, default_circuit_breakers, embeddings, image_chat, peak_growth
+from tests.support.flood import (
+    Flood,
+    Sink,
+    default_circuit_breakers,
+    embeddings,
+    image_chat,
+    peak_growth,
+    scheduling_policies,
+)
 from tests.support.rig import CHAT, DUPLEX, chat, text
 
 MIB = 2**20
@@ -49,6 +57,7 @@ async def test_requests_that_queue_are_routed_on_load_and_the_wait_is_shown(rig,
     assert await picker.metric(SHED) > 100
     assert await picker.metric('kvpick_pick_wait_seconds_bucket{le="0.1"}') < 600
     assert "overload" in await picker.failing()
+    assert os.SCHED_BATCH in scheduling_policies(picker.process.pid)
 
     await flood.send(CHAT, body)  # This one may still be judged by the router's wait during the burst.
     exact = await picker.metric('kvpick_requests_total{token_source="local"}')

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import time
 from pathlib import Path
@@ -33,6 +34,15 @@ def processes(pid):
     """A process and all its descendants."""
     children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
     return [pid, *(each for child in children.split() for each in processes(int(child)))]
+
+
+def scheduling_policies(pid):
+    """The policies of the threads of a process and its descendants."""
+    policies = set()
+    for thread in (path for each in processes(pid) for path in Path(f"/proc/{each}/task").iterdir()):
+        with contextlib.suppress(ProcessLookupError):
+            policies.add(os.sched_getscheduler(int(thread.name)))
+    return policies
 
 
 @contextlib.contextmanager
