@@ -21,6 +21,7 @@ import aiohttp
 import uvloop
 
 from benchmarks.common import machine, resident_bytes, show
+from extproc.scheduling.journal import MAX_RECORDS
 from extproc.sim import sample_text, write_demo_model
 from extproc.sim.model import load_model
 from tests.support import until
@@ -30,6 +31,8 @@ from tests.support.rig import CHAT, COMPLETIONS, Rig, chat, completion, spec
 
 CLIENTS, OUTPUT_TOKENS, TROUBLE_SECONDS = 24, 4, 6
 GROWTH = 1.02
+# A replica's memory grows until its journal is full. With this many requests, that is over in the run's third tenth.
+REQUESTS = 10 * MAX_RECORDS
 
 
 class Soak:
@@ -163,7 +166,8 @@ async def run(folder: str, requests: int, workers: int) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=100_000, help="default: %(default)s")
+    count_help = "default: %(default)s; with fewer, the warm-up may count as growth"
+    parser.add_argument("--requests", type=int, default=REQUESTS, help=count_help)
     parser.add_argument("--workers", type=int, default=0, help="in each replica; with 2 or more, some are killed")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
